@@ -1,0 +1,50 @@
+"""The errors that callers can catch."""
+
+from __future__ import annotations
+
+
+class ChainsError(Exception):
+    """The base of every error that celery-chains raises."""
+
+
+class InvalidTrigger(ChainsError, ValueError):
+    """A trigger, or something asked of one, cannot be done as written."""
+
+
+class InvalidSchedule(ChainsError, ValueError):
+    """A schedule or calendar is malformed, ambiguous or impossible."""
+
+
+class InvalidSettings(ChainsError, ValueError):
+    """A setting is missing or wrong, or the driver that it needs is not installed."""
+
+
+class NotFound(ChainsError):
+    """The store has no such trigger, job, batch or calendar."""
+
+
+class ParentNotFound(NotFound):
+    """The continuation `key` waits for a `parent` that the store does not have."""
+
+    def __init__(self, key: object, parent: object, message: str | None = None) -> None:
+        super().__init__(key, parent, message)
+        self.key = key
+        self.parent = parent
+
+    def __str__(self) -> str:
+        return self.args[2] or (
+            f"{self.key} continues after {self.parent}, which is not in the store. Store the parent first "
+            "or in the same call. To follow a job that may have finished, pass its Job, not its key."
+        )
+
+
+class AlreadyExists(ChainsError):
+    """Another trigger has this key."""
+
+
+class SchemaMismatch(ChainsError):
+    """The store's tables are older than this release needs."""
+
+
+class StoreUnavailable(ChainsError):
+    """The database cannot be reached, or did not answer in time."""
