@@ -1,0 +1,30 @@
+PYTHON ?= python3
+DEV := .venv
+DEMO := .venv-demo
+# Most tests wait on real processes, so this many suit even two cores.
+JOBS ?= 4
+
+.PHONY: test demo check chaos
+
+# A file stays in one pytest process, so that its module-scoped workers start once.
+test: $(DEV)/installed
+	$(DEV)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+demo: $(DEMO)/installed
+	$(DEMO)/bin/python examples/demo.py
+
+check: $(DEV)/installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+chaos: $(DEV)/installed
+	$(DEV)/bin/python -m tests.chaos $(ARGS)
+
+$(DEV)/installed: EXTRAS := [dev]
+$(DEV)/installed $(DEMO)/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
+	@touch $@

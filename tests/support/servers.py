@@ -1,0 +1,210 @@
+"""Servers of a test's own, which it may stop, kill and wipe. Each listens on loopback alone.
+
+    with Postgres() as database, Redis() as redis:
+        with new_store(database.kind, database.url) as store, new_broker(redis.kind, redis.url) as broker:
+            database.kill()
+            database.start()
+
+Entering starts the server, or skips if its program is missing. Leaving ends it and deletes its files.
+Its URL and its data survive `stop()`, `kill()` and `restart()`. `SERVERS[kind]` finds a class by its kind.
+"""
+
+import os
+import random
+import shutil
+import signal
+import socket
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import amqp
+import redis
+import sqlalchemy as sa
+
+from tests.support.needs import need
+from tests.support.processes import Process
+
+HOST = "127.0.0.1"
+_ports_given = set()
+
+
+def free_port():
+    """A free loopback port below the ephemeral range, where no client takes it while its server is down."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((HOST, port))
+            if port not in _ports_given:
+                _ports_given.add(port)
+                return port
+
+
+class Server:
+    """Subclasses give `kind`, `_prepare()`, which sets `url` and `_command`, and `_connect()`."""
+
+    _stop_signal = signal.SIGTERM
+
+    def __enter__(self):
+        self.port = free_port()
+        self.process = None
+        self._options = {}
+        with ExitStack() as self._cleanup:
+            self.dir = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="chains-server-")))
+            self.data = self.dir / "data"
+            self.data.mkdir()
+            self._prepare()
+            self.start()
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *error):
+        self._cleanup.close()
+
+    def start(self):
+        """Start it unless it runs, and wait until it answers."""
+        if self.process is None:
+            self.process = self._spawn(self.kind, self._command, ready=self._answers)
+        elif not self.process.alive:
+            self.process.restart()
+        self.process.wait_ready(timeout=120)
+
+    def stop(self):
+        """Shut it down cleanly."""
+        self.process.stop(self._stop_signal)
+
+    def kill(self):
+        self.process.kill()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def _spawn(self, name, command, ready=None):
+        process = Process(name, command, self.dir / f"{name}.log", ready=ready, cwd=self.dir, **self._options)
+        self._cleanup.callback(process.close)
+        return process
+
+    def _install(self, command):
+        process = self._spawn("install", command)
+        assert process.wait(timeout=120) == 0, process.logs()
+
+    def _answers(self):
+        try:
+            self._connect()
+        except (OSError, sa.exc.OperationalError, redis.RedisError, amqp.AMQPError):
+            return False
+        return True
+
+
+class Database(Server):
+    def _connect(self):
+        sa.create_engine(self.url, poolclass=sa.NullPool).connect().close()
+
+
+class Postgres(Database):
+    kind = "postgres"
+    _stop_signal = signal.SIGINT  # On SIGTERM it would wait for its clients to leave.
+
+    def _prepare(self):
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+        initdb = Path(need("initdb", *debian)).resolve()
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            self._options = {"user": "nobody"}
+            shutil.chown(self.dir, "nobody")
+            shutil.chown(self.data, "nobody")
+        self._install(
+            [initdb, "-D", self.data, "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"]
+        )
+        self.url = f"postgresql+psycopg://test@{HOST}:{self.port}/postgres"
+        self._command = [initdb.with_name("postgres"), "-D", self.data, "-h", HOST, "-p", self.port, "-k", ""]
+
+    def __exit__(self, *error):
+        with self._cleanup:
+            self.start()  # Only a server that shuts down frees its shared memory, or a killed one's.
+            self.process.stop(signal.SIGQUIT)
+
+
+class MariaDB(Database):
+    kind = "mariadb"
+
+    def _prepare(self):
+        server, install = need("mariadbd", "/usr/sbin"), need("mariadb-install-db")
+        common = [
+            "--no-defaults",
+            f"--datadir={self.data}",
+            f"--tmpdir={self.dir}",
+            "--innodb-log-file-size=16M",
+        ]
+        if os.geteuid() == 0:
+            common.append("--user=root")
+        self._install([install, *common, "--auth-root-authentication-method=normal"])
+        self.url = f"mysql+pymysql://root@{HOST}:{self.port}/test"
+        address = [f"--bind-address={HOST}", f"--port={self.port}", f"--socket={self.dir}/socket"]
+        self._command = [server, *common, *address]
+
+
+class Broker(Server):
+    def wipe(self):
+        """Lose every message and queue: kill it, delete its data and start it again."""
+        self.kill()
+        shutil.rmtree(self.data)
+        self.data.mkdir()
+        self.start()
+
+
+class Redis(Broker):
+    kind = "redis"
+
+    def _prepare(self):
+        self.url = f"redis://{HOST}:{self.port}/0"
+        storage = ["--dir", self.data, "--save", "", "--appendonly", "yes"]
+        self._command = [need("redis-server"), "--bind", HOST, "--port", self.port, *storage]
+
+    def _connect(self):
+        with redis.Redis.from_url(self.url) as client:
+            client.ping()
+
+
+class RabbitMQ(Broker):
+    kind = "rabbitmq"
+
+    def _prepare(self):
+        # Debian's program on PATH is a wrapper that switches to the system's own user and folders.
+        self._command = [need("rabbitmq-server", "/usr/lib/rabbitmq/bin")]
+        epmd, epmd_port = need("epmd"), free_port()
+        self.url = f"amqp://guest:guest@{HOST}:{self.port}//"
+        (self.dir / "rabbitmq.conf").write_text(f"listeners.tcp.1 = {HOST}:{self.port}\n")
+        (self.dir / "plugins").write_text("[].\n")
+        (self.dir / "env.conf").touch()
+        self._options["env"] = {
+            "PATH": os.environ["PATH"],
+            "LANG": "C.UTF-8",
+            "HOME": str(self.dir),
+            "ERL_EPMD_ADDRESS": HOST,
+            "ERL_EPMD_PORT": str(epmd_port),
+            "ERL_FLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_NODENAME": f"test{self.port}@localhost",
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_CONF_ENV_FILE": f"{self.dir}/env.conf",
+            "RABBITMQ_CONFIG_FILE": f"{self.dir}/rabbitmq.conf",
+            "RABBITMQ_ADVANCED_CONFIG_FILE": f"{self.dir}/advanced.config",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": f"{self.dir}/plugins",
+            "RABBITMQ_MNESIA_BASE": str(self.data),
+            "RABBITMQ_LOG_BASE": str(self.dir),
+            "RABBITMQ_LOGS": "-",
+        }
+        # Left to itself, Erlang starts its port mapper as a daemon that outlives the test.
+        self._spawn("epmd", [epmd], ready=lambda: _listens(epmd_port)).wait_ready()
+
+    def _connect(self):
+        with amqp.Connection(f"{HOST}:{self.port}") as connection:
+            connection.channel()
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
+SERVERS = {server.kind: server for server in (Postgres, MariaDB, Redis, RabbitMQ)}
