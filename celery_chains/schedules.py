@@ -44,7 +44,7 @@ def as_schedule(value: object, tz: str) -> Schedule:
     if isinstance(value, stock.solar):
         return Solar(value.event, value.lat, value.lon)
     if isinstance(value, stock.schedule):
-        return Every(value.run_every)
+        return Every(value.run_every)  # type: ignore[attr-defined]
     if isinstance(value, timedelta | Real):
         return Every(value)  # type: ignore[arg-type]
     hint = "Use Cron, Every, CalendarInterval, DailyInterval, RRule, crontab, solar, a timedelta or seconds."
@@ -64,7 +64,7 @@ def _needs_live_entry(value: Any) -> str | None:
     name = type(value).__name__
     base = next((cls for cls in _STOCK if isinstance(value, cls)), None)
     if base is None:
-        return f"{name} has its own is_due" if hasattr(value, "is_due") else None
+        return f"{name} has its own is_due" if hasattr(type(value), "is_due") else None
     for member in (*_TIMING, *_STATE):
         replaced = getattr(type(value), member, None) is not getattr(base, member, None)
         if replaced or (member in _TIMING and member in vars(value)):
@@ -73,7 +73,7 @@ def _needs_live_entry(value: Any) -> str | None:
         return f"this {name} has a nowfun"
     if getattr(value, "relative", False):
         return f"this {name} has relative=True"
-    if isinstance(value, stock.schedule) and value.run_every is not None and value.seconds < 0.001:
+    if getattr(value, "run_every", None) is not None and value.seconds < 0.001:
         return f"this {name} has an interval of less than a millisecond"
     return None
 

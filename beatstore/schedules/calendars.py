@@ -221,7 +221,7 @@ def _monthday_in_words(day: int) -> str:
 
 
 def _hours(value: object) -> int:
-    items = [value] if isinstance(value, range) else several(value)
+    items: list[object] = [value] if isinstance(value, range) else several(value)
     if len(items) == 2 and all(map(_is_time, items)):
         numbers = all(isinstance(item, int) for item in items)
         if numbers and isinstance(value, list):

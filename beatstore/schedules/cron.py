@@ -185,13 +185,13 @@ def in_words(expression: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _described(expression: str, quartz: bool, either: bool) -> str:
-    from cron_descriptor import FormatException, Options, get_description
+    from cron_descriptor import FormatException, Options, get_description  # type: ignore[import-untyped]
 
     options = Options(
         use_24hour_time_format=True, locale_code="en_US", day_of_week_start_index_zero=not quartz
     )
     try:
-        words = get_description(expression, options)
+        words: str = get_description(expression, options)
     except FormatException:
         return f"At the times of '{expression}'"
     return words if either else words.replace(", or on ", ", only on ")

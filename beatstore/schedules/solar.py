@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from datetime import UTC
 from functools import lru_cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from beatstore.errors import InvalidSchedule
 from beatstore.schedules.base import Schedule
-from beatstore.schedules.grids import EPOCH, LAST_DAY, SECOND, Grid, micros, moment_of
+from beatstore.schedules.grids import LAST_DAY, SECOND, Grid, micros, moment_of
 from beatstore.schedules.masks import DAY
 from beatstore.schedules.values import shown
 
@@ -88,8 +90,7 @@ def _event(schedule: Solar, day: int) -> int | None:
     ephem's answer varies slightly with where its search starts. Always starting from the same place keeps
     one sunrise from being found twice.
     """
-    import ephem
-
+    ephem: Any = import_module("ephem")
     place, sun = ephem.Observer(), ephem.Sun()
     place.lat, place.lon = str(schedule.lat), str(schedule.lon)
     place.elevation, place.pressure, place.horizon = 0, 0, ALTITUDES[schedule.event]
@@ -106,4 +107,4 @@ def _event(schedule: Solar, day: int) -> int | None:
         return None
     if abs(found - noon) > 0.55:
         return None
-    return -(-micros(found.datetime().replace(tzinfo=EPOCH.tzinfo)) // SECOND) * SECOND
+    return -(-micros(found.datetime().replace(tzinfo=UTC)) // SECOND) * SECOND

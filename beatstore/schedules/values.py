@@ -62,7 +62,7 @@ def duration(value: object, field: str) -> timedelta:
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, Real) and not isinstance(value, bool):
-        seconds = float(min(max(value, -1), 1e18))  # type: ignore[type-var, arg-type]
+        seconds = float(min(max(value, -1), 1e18))  # type: ignore[arg-type]
     else:
         raise InvalidSchedule(f"{field}: give a timedelta or a number of seconds, not {shown(value)}.")
     if not 0 <= seconds <= LONGEST.total_seconds():

@@ -1,0 +1,102 @@
+import pytest
+
+from beatstore.errors import InvalidSchedule
+from beatstore.schedules import RRule, Timetable
+from celery_chains.schedules import preview
+from tests.schedules.support import DAY, HOUR, SECOND, at, walls
+
+PARIS = "Europe/Paris"
+
+
+def test_a_start_line_gives_the_zone_and_the_grid():
+    rule = RRule("DTSTART;TZID=Europe/Paris:20200106T090000\r\nRRULE:FREQ=WEEKLY;INTERVAL=2\r\n")
+    assert rule == RRule("DTSTART;TZID=Europe/Paris:20200106T090000 RRULE:FREQ=WEEKLY;INTERVAL=2")
+    slots = preview(rule, at("2026-03-20"), 2, "Asia/Tokyo")
+    assert walls(slots, PARIS) == ["2026-03-23 09:00", "2026-04-06 09:00"]
+
+
+@pytest.mark.parametrize(
+    ("until", "slots"), [("20260103", 3), ("20260103T083000", 2), ("20260103T083000Z", 3), ("20250101", 0)]
+)
+def test_until_is_on_the_wall_clock_unless_it_says_utc(until, slots):
+    start = at("2026-01-01 09:00", PARIS)
+    assert len(preview(RRule(f"freq=daily;until={until};", PARIS), start - DAY, 9, start_at=start)) == slots
+
+
+def test_a_start_within_a_second_is_not_put_off_by_a_whole_period():
+    start = at("2026-01-01 09:00:00.4")
+    slots = preview(RRule("FREQ=DAILY;COUNT=2"), start - DAY, 9, start_at=start)
+    assert slots == [at("2026-01-01 09:00:01"), at("2026-01-02 09:00:01")]
+
+
+def test_a_count_is_of_real_slots_when_an_hour_repeats():
+    start = at("2026-10-24 23:00")
+    slots = preview(RRule("FREQ=HOURLY;COUNT=4", PARIS), start - DAY, 9, start_at=start)
+    assert slots == [start + n * HOUR for n in range(4)]
+
+
+def test_plain_and_numbered_weekdays_are_joined():
+    slots = preview(RRule("FREQ=MONTHLY;BYDAY=MO,1FR"), at("2026-01-01"), 3)
+    assert walls(slots, form="%a %d") == ["Fri 02", "Mon 05", "Mon 12"]
+
+
+def test_an_old_origin_is_not_stepped_from():
+    origin, now = at("1971-01-01"), at("2026-06-01")
+    expected = now + (7 - (now - origin) // SECOND % 7) * SECOND
+    assert Timetable(RRule("FREQ=SECONDLY;INTERVAL=7", "UTC"), origin).next_after(now) == expected
+
+
+def test_a_large_count_ends_on_its_last_slot():
+    origin = at("2026-01-01")
+    timetable = Timetable(RRule("FREQ=SECONDLY;COUNT=10000000", PARIS), origin)
+    last = origin + 9_999_999 * SECOND
+    assert timetable.stretch(origin, origin + 365 * DAY) == (10_000_000, last)
+    assert timetable.next_after(last) is None
+    assert timetable.next_after(origin) == origin + SECOND
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "FREQ=HOURLY;INTERVAL=2;BYHOUR=3",
+        "FREQ=SECONDLY;INTERVAL=2;BYSECOND=1",
+        "FREQ=DAILY;INTERVAL=7;BYDAY=MO",
+        "FREQ=MONTHLY;BYDAY=MO;BYSETPOS=6",
+        "FREQ=YEARLY;BYMONTH=2",
+    ],
+)
+def test_a_rule_that_its_start_makes_impossible_ends_its_search(text):
+    with pytest.raises(InvalidSchedule, match="no slot was found"):
+        preview(RRule(text), at("2026-01-30"), 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("FREQ=SECONDLY;BYMONTH=2;BYMONTHDAY=30", "no date fits"),
+        ("FREQ=MONTHLY;BYDAY=1MO;BYMONTHDAY=20", "no date fits"),
+        ("FREQ=DAILY;BYSETPOS=2", "BYSETPOS"),
+        ("", "one rule"),
+        ("FREQ=DAILY\nFREQ=WEEKLY", "one rule"),
+        ("INTERVAL=2", "FREQ"),
+        ("FREQ=DAILY;FREQ=WEEKLY", "twice"),
+        ("FREQ=DAILY;INTERVAL=0", "INTERVAL"),
+        ("FREQ=DAILY;COUNT=0", "COUNT"),
+        ("FREQ=DAILY;BYHOUR=24", "BYHOUR"),
+        ("FREQ=DAILY;BYMONTHDAY=0", "BYMONTHDAY"),
+        ("FREQ=DAILY;BYDAY=", "BYDAY"),
+        ("FREQ=DAILY;BYEASTER=0", "BYEASTER"),
+        ("FREQ=DAILY;WKST=XX", "WKST"),
+        ("FREQ=DAILY;UNTIL=20261301", "UNTIL"),
+        ("FREQ=DAILY;COUNT=2;UNTIL=20300101", "COUNT and UNTIL"),
+        ("FREQ=WEEKLY;BYDAY=2MO", "numbered BYDAY"),
+        ("FREQ=MONTHLY;BYDAY=53MO", "5 at most"),
+        ("FREQ=MONTHLY;BYWEEKNO=2", "BYWEEKNO"),
+        ("RRULE:FREQ=DAILY\nEXDATE:20260101", "Calendar"),
+        ("DTSTART;TZID=Asia/Tokyo:20260101T000000\nRRULE:FREQ=DAILY", "TZID differs"),
+        ("DTSTART:soon\nRRULE:FREQ=DAILY", "DTSTART"),
+    ],
+)
+def test_a_refusal_names_its_cause(text, cause):
+    with pytest.raises(InvalidSchedule, match=f"recurrence rule .*: .*{cause}"):
+        RRule(text, PARIS)
