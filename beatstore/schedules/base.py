@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NoReturn, Self
 from zoneinfo import ZoneInfo
 
-from beatstore.schedules.grids import Grid
+from beatstore.schedules.grids import SECOND, Grid
 from beatstore.schedules.values import aware, zone
 
 
@@ -96,3 +96,21 @@ class Schedule(Value):
 
     def _stored(self) -> dict[str, Any]:
         return {"kind": self.kind, **self._given()}
+
+
+def lead_in(now: datetime) -> datetime:
+    """An origin that says "count from the second that holds `now`, which is not itself a slot".
+
+    A monthly trigger stored on 31 January first fires on 28 February, but that slot cannot be its origin,
+    or the 31st would be forgotten. Its origin is one microsecond past the second in which it was stored.
+    """
+    return now.replace(microsecond=1)
+
+
+def is_lead_in(origin: int) -> bool:
+    return origin % SECOND == 1
+
+
+def plain(origin: datetime) -> datetime:
+    """`origin`, moved by a microsecond if it happens to look like a lead-in."""
+    return origin.replace(microsecond=2) if origin.microsecond == 1 else origin

@@ -193,6 +193,11 @@ def parse(expression: str) -> Pattern:
 
 def _pattern(fields: list[str]) -> Pattern:
     quartz = len(fields) > 5
+    if not quartz and "?" in fields:
+        raise InvalidSchedule(
+            "'?' belongs to Quartz, which has 6 or 7 fields, and this has 5. "
+            "Add the missing field, or write '*' for Unix cron."
+        )
     second, minute, hour, monthday, month, weekday, year = [*([] if quartz else ["0"]), *fields, "*"][:7]
     pattern = Pattern(
         seconds=SECOND.values(second, quartz),
@@ -221,7 +226,7 @@ def _days(monthday: str, weekday: str, quartz: bool) -> Days:
     days = Days(
         tuple(day for term in _terms(monthday) for day in _monthdays(term, quartz)),
         tuple(day for term in _terms(weekday) for day in _weekdays(term, quartz, alone=term == weekday)),
-        either=not quartz and monthday[0] not in "*?" and weekday[0] not in "*?",
+        either=not quartz and monthday[0] != "*" and weekday[0] != "*",
     )
     if not quartz:
         return days

@@ -9,18 +9,17 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from beatstore.errors import InvalidSchedule
-from beatstore.schedules.base import Schedule
+from beatstore.schedules.base import Schedule, is_lead_in, lead_in, plain
+from beatstore.schedules.even_grid import EvenGrid
 from beatstore.schedules.grids import (
     LAST_DAY,
     LATEST,
     MICROSECOND,
     SECOND,
     Grid,
-    Tally,
     WallGrid,
     micros,
     moment_of,
-    tally_of,
 )
 from beatstore.schedules.masks import (
     DAY,
@@ -30,8 +29,6 @@ from beatstore.schedules.masks import (
     instant_of,
     offset_at,
     repeated,
-    runs,
-    span,
     weekday_of,
 )
 from beatstore.schedules.values import (
@@ -104,53 +101,6 @@ class Every(Schedule):
         return EvenGrid(origin, self._step, last)
 
 
-class EvenGrid(Grid):
-    __slots__ = ("last", "origin", "step")
-
-    def __init__(self, origin: int, step: int, last: int) -> None:
-        self.origin = origin
-        self.step = step
-        self.last = last
-
-    def after(self, instant: int) -> int | None:
-        slot = instant + self.step - (instant - self.origin) % self.step
-        return slot if slot <= self.last else None
-
-    def tally(self, first: int, until: int, excluded: int) -> Tally | None:
-        """With nothing excluded, the window may be of any length."""
-        slots = (min(until, self.last) - first) // self.step + 1
-        last = first + (slots - 1) * self.step
-        if not excluded:
-            return Tally(slots, first, last)
-        length = last // SECOND - first // SECOND + 1
-        allowed = span(0, length) & ~excluded
-        # Slots a fraction of a second apart are several grids of whole seconds laid over each other.
-        for phases in range(1, 21):
-            if phases * self.step % SECOND == 0:
-                starts = range(first, last + 1, self.step)[:phases]
-                parts = [self._phase(first, start, phases * self.step, last, allowed) for start in starts]
-                break
-        else:
-            base = first - first % SECOND
-            parts = [
-                self._between(max(base + start * SECOND, first), min(base + stop * SECOND - 1, last))
-                for start, stop in runs(allowed)
-            ]
-        found = [part for part in parts if part]
-        if not found:
-            return None
-        return Tally(sum(p.slots for p in found), min(p.first for p in found), max(p.last for p in found))
-
-    @staticmethod
-    def _phase(first: int, start: int, step: int, last: int, allowed: int) -> Tally | None:
-        mask = repeated(1, step // SECOND, (last - start) // SECOND + 1)
-        return tally_of(mask & allowed >> (start // SECOND - first // SECOND), start)
-
-    def _between(self, start: int, stop: int) -> Tally | None:
-        slot = self.after(start - 1)
-        return self.tally(slot, stop, 0) if slot is not None and slot <= stop else None
-
-
 class CalendarInterval(Schedule):
     """A slot every so many days, weeks, months or years, at the wall-clock time of the first."""
 
@@ -187,36 +137,28 @@ class CalendarInterval(Schedule):
         return self._with_zone(_every(*amounts) + _times(self.count))
 
     def origin(self, start_at: datetime | None, now: datetime) -> datetime:
-        """As for any schedule, but see `_CalendarGrid` for an origin one microsecond past a second."""
-        anchor = micros(super().origin(start_at, now))
-        if anchor % SECOND == 1:
-            anchor += 1
+        anchor = plain(super().origin(start_at, now))
         if start_at is not None:
-            return moment_of(anchor)
-        grid = _CalendarGrid(self, anchor)
+            return anchor
+        grid = _CalendarGrid(self, micros(anchor))
         first = grid.slot(1)
         moved = _CalendarGrid(self, first)
         if moved.second == grid.second and (not grid.months or moved.date.day == grid.date.day):
             return moment_of(first)
-        return moment_of(anchor - anchor % SECOND + 1)
+        return lead_in(anchor)
 
     def grid(self, origin: int) -> Grid:
         return _CalendarGrid(self, origin)
 
 
 class _CalendarGrid(Grid):
-    """Slots counted from the origin's date and time of day.
-
-    A monthly trigger stored on 31 January first fires on 28 February, but that slot cannot be its origin,
-    or the 31st would be forgotten. Its origin is one microsecond past the second in which it was stored:
-    slots are counted from that second, which lies before the origin and so is not one of them.
-    """
+    """Slots counted from the origin's date and time of day."""
 
     def __init__(self, schedule: CalendarInterval, origin: int) -> None:
         self.tz = schedule._zone
         self.days = (schedule.days or 0) + 7 * (schedule.weeks or 0)
         self.months = (schedule.months or 0) + 12 * (schedule.years or 0)
-        self.first = int(origin % SECOND == 1)
+        self.first = int(is_lead_in(origin))
         self.anchor = origin - self.first
         self.stop = None if schedule.count is None else self.first + schedule.count
         second, self.fraction = divmod(self.anchor, SECOND)

@@ -11,13 +11,13 @@ from bisect import bisect_left
 from calendar import isleap
 from dataclasses import replace
 from datetime import date, datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from beatstore.errors import InvalidSchedule
 from beatstore.schedules import masks
-from beatstore.schedules.base import Schedule
+from beatstore.schedules.base import Schedule, is_lead_in, lead_in, plain
 from beatstore.schedules.cron_fields import MONTH_NAMES
 from beatstore.schedules.grids import LAST_DAY, LATEST, SECOND, Grid, Tally, WallGrid, micros
 from beatstore.schedules.masks import DAY, WallClock, date_of, day_of, times_of_day, weekday_of
@@ -70,8 +70,14 @@ class RRule(Schedule):
     def describe(self) -> str:
         return self._with_zone(_in_words(self._rule))
 
+    def origin(self, start_at: datetime | None, now: datetime) -> datetime:
+        origin = super().origin(start_at, now)
+        return lead_in(origin) if start_at is None else plain(origin)
+
     def grid(self, origin: int) -> Grid:
-        return _grid(self, 0 if self._rule.start else -(-origin // SECOND))
+        if self._rule.start:
+            return _grid(self, 0, False)
+        return _grid(self, -(-origin // SECOND), is_lead_in(origin))
 
 
 def _check_possible(rule: Rule) -> None:
@@ -138,11 +144,15 @@ def _filled(rule: Rule, wall: int) -> Rule:
 
 
 @lru_cache(maxsize=16_384)
-def _grid(schedule: RRule, start: int) -> Grid:
+def _grid(schedule: RRule, start: int, unstarted: bool) -> Grid:
     rule, tz = schedule._rule, schedule._zone
     if rule.start:
         start = _second(rule.start, tz)
-    wall = start + masks.offset_at(tz, start)
+    anchor = start - 1 if unstarted else start
+    wall = anchor + masks.offset_at(tz, anchor)
+    # Nobody chose the moment of storing, so BYHOUR=9 means 09:00:00 and takes no minute or second from it.
+    if unstarted and (rule.byhour or rule.byminute):
+        wall -= wall % (3600 if rule.byhour else 60)
     if rule.start and not rule.start.tzinfo:
         wall = _wall(rule.start)
     last = _second(rule.until, tz) * SECOND if rule.until else LATEST
@@ -168,6 +178,11 @@ class _RuleGrid(WallGrid):
         self.rule = _filled(rule, wall)
         self.parts = _day_parts(self.rule)
         self.first_period = wall // self.length if self.length < DAY else self._period(wall // DAY)
+
+    @cached_property
+    def most_a_day(self) -> int:
+        rule = self.rule
+        return len(rule.byhour) * len(rule.byminute) * len(rule.bysecond) * (1 + self.clock.repeats)
 
     def _period(self, day: int) -> int:
         """The number of the year, month, week or day that holds `day`."""
@@ -255,7 +270,7 @@ def _within_day(
 class _Ending(Grid):
     """A grid from its start to its UNTIL, or to the last slot of its COUNT."""
 
-    def __init__(self, grid: WallGrid, start: int, last: int, count: int | None) -> None:
+    def __init__(self, grid: _RuleGrid, start: int, last: int, count: int | None) -> None:
         self.grid = grid
         self.start = start
         # How far COUNT has been counted off, how much of it is left, and the last slot once that is known.
@@ -265,6 +280,8 @@ class _Ending(Grid):
     def _last(self, instant: int) -> int:
         """The last slot, or a time no earlier than `instant` if the rule lasts that long."""
         reached, left, last = self.progress
+        if not left or ((instant - reached) // SECOND // DAY + 3) * self.grid.most_a_day < left:
+            return last
         while left and reached < instant:
             first = self.grid.after(reached)
             if first is None:

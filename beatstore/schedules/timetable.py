@@ -6,6 +6,7 @@ from datetime import datetime
 
 from beatstore.schedules.base import Schedule
 from beatstore.schedules.calendars import Calendar
+from beatstore.schedules.even_grid import EvenGrid
 from beatstore.schedules.grids import (
     EARLIEST,
     LATEST,
@@ -16,7 +17,6 @@ from beatstore.schedules.grids import (
     moment_of,
     search_spent,
 )
-from beatstore.schedules.intervals import EvenGrid
 from beatstore.schedules.masks import DAY
 
 

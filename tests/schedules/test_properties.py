@@ -1,6 +1,7 @@
 """Seeded comparisons with slow, plain ways of getting the same answers."""
 
 import random
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import islice, pairwise
@@ -11,6 +12,7 @@ from celery.schedules import crontab
 from croniter import croniter
 from dateutil.rrule import rrulestr
 
+from beatstore.errors import InvalidSchedule
 from beatstore.schedules import Calendar, CalendarInterval, Cron, DailyInterval, Every, RRule, Timetable
 from celery_chains.schedules import as_schedule, preview
 from tests.schedules.support import CHANGES, DAY, HOUR, MINUTE, SECOND, TICK, at, stepped
@@ -164,14 +166,15 @@ def test_a_stretch_equals_stepping(tz, change):
                     assert timetable.stretch(slots[i], slots[j] - TICK) == (j - i, slots[j - 1])
 
 
-@pytest.mark.parametrize("interval", [0.05, 0.25, 0.3, 0.37, 1, 1.5])
-def test_a_stretch_of_short_intervals_equals_filtering(interval):
-    origin, calendar = at("2026-01-01 00:00:00.81"), Calendar(cron="1,2,5/7 * * * * ?")
-    grid = (origin + n * timedelta(seconds=interval) for n in range(500))
+@pytest.mark.parametrize("interval", [0.05, 0.25, 0.37, 1, 1.5, 1.000001, 61.003])
+@pytest.mark.parametrize("excluded", ["1,2,5/7 * * * * ?", "0,3-9 0 * * *"])
+def test_fractions_of_a_second_are_counted_as_filtering_counts_them(interval, excluded):
+    origin, calendar = at("2026-01-01 00:00:00.81"), Calendar(cron=excluded)
+    grid = (origin + n * timedelta(seconds=interval) for n in range(5000))
     slots = [slot for slot in grid if not calendar.excludes(slot)]
-    timetable = Timetable(Every(interval, count=500), origin, calendar=calendar)
-    assert stepped(timetable, origin - TICK, origin + DAY) == slots
-    assert timetable.stretch(slots[3], origin + DAY) == (len(slots) - 3, slots[-1])
+    timetable = Timetable(Every(interval, count=5000), origin, calendar=calendar)
+    assert stepped(timetable, origin - TICK, slots[200]) == slots[:201]
+    assert timetable.stretch(slots[3], origin + 9 * DAY) == (len(slots) - 3, slots[-1])
 
 
 def test_unix_cron_agrees_with_croniter_where_clocks_do_not_change():
@@ -234,3 +237,22 @@ def test_recurrence_agrees_with_dateutil_where_clocks_do_not_change(rule):
         assert preview(RRule(text), start - DAY, 25, start_at=start) == expected, (text, start)
         dated = RRule(f"DTSTART:{start:%Y%m%dT%H%M%SZ}\nRRULE:{text}")
         assert preview(dated, expected[4], 20) == expected[5:], (text, start)
+
+
+def test_a_mistyped_expression_or_rule_is_either_usable_or_refused_clearly():
+    rng, usable = random.Random(3), 0
+    samples = [
+        *((Cron, text) for text in ("*/5 1-3 L,2W jan-mar 5L", "0 0/5 9 ? * FRI#3 2030", "1 2 3 L-2W */2 ?")),
+        *((RRule, f"DTSTART:20260101T000000Z\nRRULE:{rule};COUNT=9") for rule in RULES[:9]),
+    ]
+    for _ in range(2500):
+        kind, text = rng.choice(samples)
+        for _ in range(rng.randint(1, 2)):
+            cut = rng.randrange(len(text))
+            text = text[:cut] + rng.choice(["", *"0179*?/-,#LW ;=\u00b2"]) + text[cut + rng.randrange(2) :]
+        with suppress(InvalidSchedule):
+            schedule = kind(text, "Asia/Tokyo")
+            assert schedule.describe().endswith("(Asia/Tokyo)")
+            assert all(slot > at("2026-01-01") for slot in preview(schedule, at("2026-01-01"), 2))
+            usable += 1
+    assert 100 < usable < 2000
