@@ -89,9 +89,7 @@ def _crontab(value: Any, tz: str) -> Crontab:
         value.day_of_week,
         value.day_of_month,
         value.month_of_year,
-        wildcard=any(
-            isinstance(field, str) and "*" in field for field in (value._orig_minute, value._orig_hour)
-        ),
+        wildcard=any(isinstance(field, str) and "*" in field for field in (value._orig_minute, value._orig_hour)),
         tz=tz,
     )
 

@@ -21,7 +21,10 @@ def reach_back(schedule: Schedule, origin: datetime, until: datetime) -> datetim
     if isinstance(schedule, Every):
         return origin if schedule.count else until - (until - origin) % schedule.interval
     if isinstance(schedule, CalendarInterval):
-        days, months = (schedule.days or 0) + 7 * (schedule.weeks or 0), (schedule.months or 0) + 12 * (schedule.years or 0)
+        days, months = (
+            (schedule.days or 0) + 7 * (schedule.weeks or 0),
+            (schedule.months or 0) + 12 * (schedule.years or 0),
+        )
         return origin if schedule.count else _on_the_wall(schedule, origin, until, timedelta(days=days), months)
     if isinstance(schedule, RRule):
         rule = schedule._rule

@@ -144,9 +144,7 @@ class Crontab(_CronSchedule):
             step = values[1] - values[0]
             if values == tuple(full[::step]) and len(full) % step == 0:
                 return f"*/{step}"
-        groups = (
-            [v for _, v in run] for _, run in groupby(enumerate(values), lambda pair: pair[1] - pair[0])
-        )
+        groups = ([v for _, v in run] for _, run in groupby(enumerate(values), lambda pair: pair[1] - pair[0]))
         return ",".join(f"{g[0]}-{g[-1]}" if len(g) > 2 else ",".join(map(str, g)) for g in groups)
 
     def describe(self) -> str:
@@ -187,9 +185,7 @@ def in_words(expression: str) -> str:
 def _described(expression: str, quartz: bool, either: bool) -> str:
     from cron_descriptor import FormatException, Options, get_description  # type: ignore[import-untyped]
 
-    options = Options(
-        use_24hour_time_format=True, locale_code="en_US", day_of_week_start_index_zero=not quartz
-    )
+    options = Options(use_24hour_time_format=True, locale_code="en_US", day_of_week_start_index_zero=not quartz)
     try:
         words: str = get_description(expression, options)
     except FormatException:

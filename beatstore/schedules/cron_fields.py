@@ -234,8 +234,7 @@ def _days(monthday: str, weekday: str, quartz: bool) -> Days:
         raise InvalidSchedule("only one of day-of-month and day-of-week may be '?'. Make the other '*'.")
     if monthday not in ("*", "?") and weekday not in ("*", "?"):
         raise InvalidSchedule(
-            "day-of-month and day-of-week are both given, which could mean either or both. "
-            "Put '?' in one of them."
+            "day-of-month and day-of-week are both given, which could mean either or both. Put '?' in one of them."
         )
     if monthday == "*" and re.search(r"(?<![#/\d])\d", weekday):
         raise InvalidSchedule(

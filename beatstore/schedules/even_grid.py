@@ -41,9 +41,7 @@ class EvenGrid(Grid):
             parts = [_of(_within(slots, base + start, base + stop)) for start, stop in runs(allowed)]
         else:
             bits = f"{allowed:b}"[::-1]
-            parts = [
-                _of([s for s in _within(slots, base, base + len(bits)) if bits[s // SECOND - base] == "1"])
-            ]
+            parts = [_of([s for s in _within(slots, base, base + len(bits)) if bits[s // SECOND - base] == "1"])]
         found = [part for part in parts if part]
         if not found:
             return None

@@ -259,9 +259,7 @@ class DailyInterval(Schedule):
     @cached_property
     def _grid(self) -> Grid:
         elapsed = self.count is None and len(self._times) > 1 and self._times.step <= 3600
-        return _DailyGrid(
-            WallClock(self._zone, makes_up=not elapsed, repeats=elapsed), self._times, self.days
-        )
+        return _DailyGrid(WallClock(self._zone, makes_up=not elapsed, repeats=elapsed), self._times, self.days)
 
 
 @lru_cache(maxsize=512)

@@ -27,9 +27,7 @@ def from_json(text: str) -> Schedule:
         arguments = None
     kind = arguments.pop("kind", None) if isinstance(arguments, dict) else None
     if not isinstance(kind, str) or kind not in KINDS:
-        raise InvalidSchedule(
-            f"schedule: {shown(text)} is not a JSON object whose kind is one of {', '.join(KINDS)}."
-        )
+        raise InvalidSchedule(f"schedule: {shown(text)} is not a JSON object whose kind is one of {', '.join(KINDS)}.")
     try:
         return KINDS[kind](**arguments)
     except TypeError as error:

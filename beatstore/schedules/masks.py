@@ -145,10 +145,7 @@ class WallClock:
         # A change at midnight lets a day reach into its neighbours, so those are asked too.
         for day in range(local_day(self.tz, start) - 1, local_day(self.tz, start + length) + 2):
             before, after, _ = _offsets(self.tz, day)
-            if (
-                day * DAY - max(before, after) < start + length
-                and (day + 1) * DAY - min(before, after) >= start
-            ):
+            if day * DAY - max(before, after) < start + length and (day + 1) * DAY - min(before, after) >= start:
                 base, placed = self.place(day, times_on(day))
                 mask |= shifted(placed, base - start)
         return mask & span(0, length)

@@ -124,9 +124,7 @@ def test_a_calendar_that_excludes_decades_ends_its_search():
 
 @pytest.mark.parametrize("schedule", EVERY_SECOND, ids=repr)
 def test_months_of_excluded_seconds_are_passed_over(schedule):
-    assert preview(schedule, at("2026-01-01"), 1, calendar=Calendar(cron="* * * 1-11 *")) == [
-        at("2026-12-01")
-    ]
+    assert preview(schedule, at("2026-01-01"), 1, calendar=Calendar(cron="* * * 1-11 *")) == [at("2026-12-01")]
 
 
 @pytest.mark.parametrize("schedule", EVERY_SECOND, ids=repr)

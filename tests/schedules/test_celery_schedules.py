@@ -169,9 +169,7 @@ def test_without_utc_the_zone_is_that_of_the_host():
         "from celery import Celery; from celery_chains.schedules import app_zone\n"
         "print(app_zone(Celery(enable_utc=False)))"
     )
-    found = subprocess.check_output(
-        [sys.executable, "-c", code], env=os.environ | {"TZ": "Asia/Seoul"}, text=True
-    )
+    found = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"TZ": "Asia/Seoul"}, text=True)
     assert found.strip() == "Asia/Seoul"
 
 

@@ -62,9 +62,7 @@ def field(rng, size, likely):
 
 @each_change
 def test_the_listed_changes_are_real(tz, change):
-    assert (change - SECOND).astimezone(ZoneInfo(tz)).utcoffset() != change.astimezone(
-        ZoneInfo(tz)
-    ).utcoffset()
+    assert (change - SECOND).astimezone(ZoneInfo(tz)).utcoffset() != change.astimezone(ZoneInfo(tz)).utcoffset()
 
 
 @each_change
@@ -190,9 +188,7 @@ def test_unix_cron_agrees_with_croniter_where_clocks_do_not_change():
         expression = " ".join(map(rng.choice, choices))
         after = at("2023-01-01") + timedelta(days=rng.uniform(0, 2000))
         theirs = croniter(expression, after)
-        assert preview(Cron(expression), after, 6) == [theirs.get_next(datetime) for _ in range(6)], (
-            expression
-        )
+        assert preview(Cron(expression), after, 6) == [theirs.get_next(datetime) for _ in range(6)], expression
 
 
 RULES = [

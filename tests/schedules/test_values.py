@@ -67,10 +67,7 @@ def test_a_value_is_described_stored_copied_and_never_changed(value, words):
 
 
 def test_the_stored_text_is_canonical():
-    assert (
-        Cron(" 0  2 * * * ", ZoneInfo("UTC")).to_json()
-        == '{"expression":"0 2 * * *","kind":"cron","tz":"UTC"}'
-    )
+    assert Cron(" 0  2 * * * ", ZoneInfo("UTC")).to_json() == '{"expression":"0 2 * * *","kind":"cron","tz":"UTC"}'
     assert Every(60.0).to_json() == Every(timedelta(minutes=1)).to_json() == '{"interval":60,"kind":"every"}'
 
 
@@ -100,9 +97,7 @@ def test_a_windows_zone_is_stored_by_its_iana_name():
     assert Cron("@daily", "Tokyo Standard Time").tz == "Asia/Tokyo"
 
 
-@pytest.mark.parametrize(
-    "name", ["", "Europe", "Europe/Lundon", "../x", "a\0b", "x" * 300, "localtime", "zone.tab", 5]
-)
+@pytest.mark.parametrize("name", ["", "Europe", "Europe/Lundon", "../x", "a\0b", "x" * 300, "localtime", "zone.tab", 5])
 def test_an_unknown_zone_is_refused(name):
     with pytest.raises(InvalidSchedule, match=r"^tz: "):
         zone(name)

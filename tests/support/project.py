@@ -48,11 +48,7 @@ class Project:
         self.journal.path.touch()
         self.env = {
             # The developer's own CELERY_BROKER_URL or CHAINS_STORE_URL would win over the private settings.
-            **{
-                key: value
-                for key, value in os.environ.items()
-                if not re.match("CELERY_|CHAINS_(?!TEST)", key)
-            },
+            **{key: value for key, value in os.environ.items() if not re.match("CELERY_|CHAINS_(?!TEST)", key)},
             "PYTHONPATH": os.pathsep.join([str(self.dir), str(ROOT)]),
             "PYTHONUNBUFFERED": "1",
             "C_FORCE_ROOT": "1",
@@ -110,9 +106,7 @@ class Project:
     def celery(self, subcommand, *args, name=None, ready=None, env=None):
         """Start `celery -A <the app> subcommand args`. For a short one, use its `wait()` and `logs()`."""
         name = name or f"{subcommand}{len(self.processes) + 1}"
-        return self.python(
-            "-m", "celery", "-A", "configured", subcommand, *args, name=name, ready=ready, env=env
-        )
+        return self.python("-m", "celery", "-A", "configured", subcommand, *args, name=name, ready=ready, env=env)
 
     def python(self, *args, name=None, ready=None, env=None):
         """Start `python args`, in which `from configured import app` gives the app with its settings."""

@@ -113,9 +113,7 @@ class Postgres(Database):
             self._options = {"user": "nobody"}
             shutil.chown(self.dir, "nobody")
             shutil.chown(self.data, "nobody")
-        self._install(
-            [initdb, "-D", self.data, "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"]
-        )
+        self._install([initdb, "-D", self.data, "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"])
         self.url = f"postgresql+psycopg://test@{HOST}:{self.port}/postgres"
         self._command = [initdb.with_name("postgres"), "-D", self.data, "-h", HOST, "-p", self.port, "-k", ""]
 

@@ -1,0 +1,114 @@
+"""Finding and locking the parent of a new continuation."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Mapping, Sequence
+
+from beatstore import records
+from beatstore.errors import InvalidTrigger, ParentNotFound
+from beatstore.model import Key, Outcome
+from beatstore.rows import AWAITING, BATCH, JOB, KEY, BatchRow, FiringRow, RecordRow, TriggerRow
+from beatstore.settlement import Settlement
+from beatstore.transaction import Tx
+
+#: The parent name of a continuation whose batch, if unknown, counts as finished and empty.
+MISSING_OK = "missing_ok"
+
+Parent = TriggerRow | BatchRow | FiringRow | RecordRow
+
+
+def parent_key(child: TriggerRow) -> Key:
+    return Key(str(child.parent_name), str(child.parent_grp))
+
+
+def by_key(tx: Tx, key: Key, lock: str = "lock") -> TriggerRow | None:
+    found = tx.select(TriggerRow, "WHERE t.grp = :grp AND t.name = :name", lock, "grp", grp=key.group, name=key.name)
+    return found[0] if found else None
+
+
+def resolve(tx: Tx, child: TriggerRow, same_call: Mapping[Key, TriggerRow]) -> Parent:
+    """A parent that is unfinished stays locked, so it cannot end until the child is there to be settled."""
+    parent: Parent | None
+    if child.parent_kind == KEY:
+        parent = same_call.get(parent_key(child)) or by_key(tx, parent_key(child))
+        if parent is None:
+            raise ParentNotFound(child.key, parent_key(child))
+    elif child.parent_kind == BATCH:
+        parent = tx.get(BatchRow, str(child.parent_id), "lock")
+        if parent is None or parent.pruned:
+            empty = BatchRow(str(child.parent_id), None, 0, tx.now, finished_at=tx.now)
+            parent = empty if child.parent_name == MISSING_OK else None
+    else:
+        parent = _job(tx, str(child.parent_id))
+    if parent is None:
+        raise ParentNotFound(
+            child.key,
+            child.parent_id,
+            f"{child.key} continues after the {child.parent_kind} {child.parent_id}, which is not in the store: "
+            "it was rolled back, is not yet committed, or has been pruned from history.",
+        )
+    if isinstance(parent, TriggerRow) and not parent.tracked:
+        raise InvalidTrigger(
+            f"{child.key} cannot continue after {parent.key}, which is untracked: no worker reports how it ends. "
+            'Add Chains(app) to the app that its workers run, and give the entry "options": {"chains": {}} '
+            "if beat does not import its task."
+        )
+    return parent
+
+
+def _job(tx: Tx, id: str) -> Parent | None:
+    # Where the caller's isolation makes a lock on a missing row block inserts around it, look before locking.
+    if tx.elsewhere and (finished := tx.latest(lambda reader: _finished(reader, id))):
+        return finished
+    if trigger := tx.get(TriggerRow, id, "lock"):
+        return trigger
+    if tx.elsewhere and (finished := tx.latest(lambda reader: _finished(reader, id))):
+        return finished
+    if firing := tx.get(FiringRow, id, "lock"):  # removed, but still running
+        return firing
+    record = tx.latest(lambda reader: records.latest(reader, id)) or records.latest(tx, id)
+    return None if record is None or record.outcome == Outcome.NOT_EXECUTED else record
+
+
+def _finished(tx: Tx, id: str) -> RecordRow | None:
+    if tx.rows("SELECT 1 FROM {triggers} WHERE id = :id UNION ALL SELECT 1 FROM {firings} WHERE id = :id", id=id):
+        return None
+    record = records.latest(tx, id)
+    return None if record is None or record.outcome == Outcome.NOT_EXECUTED else record
+
+
+def refuse_cycles(tx: Tx, parents: Sequence[tuple[TriggerRow, Parent]], replaced: bool) -> None:
+    """Stored triggers can be part of a cycle only if one of them is being given a new parent."""
+    graph = {child.id: parent.id for child, parent in parents}
+    names = {child.id: child.key for child, _ in parents}
+    above = {parent.id for _, parent in parents} if replaced else set()
+    while above := above - graph.keys():
+        waiting = tx.find(TriggerRow, "id", above, "lock", "AND t.stage = 'awaiting'")
+        graph |= {row.id: str(row.parent_id) for row in waiting}
+        names |= {row.id: row.key for row in waiting}
+        above = {str(row.parent_id) for row in waiting}
+    try:
+        graphlib.TopologicalSorter({child: [parent] for child, parent in graph.items()}).prepare()
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(str(names[id]) for id in error.args[1][:20])
+        raise InvalidTrigger(
+            f"These triggers wait for each other in a cycle, so none would ever run: {cycle}. Remove one `after`."
+        ) from None
+
+
+def attach(settlement: Settlement, child: TriggerRow, parent: Parent) -> None:
+    """Make the child wait. The mark on the parent spares every childless ending a query."""
+    child.stage, child.parent_id = AWAITING, parent.id
+    if isinstance(parent, TriggerRow):
+        parent.has_children = True
+        settlement.tx.save(parent)
+    if child.parent_kind == JOB and not isinstance(parent, BatchRow):
+        child.parent_grp, child.parent_name = parent.grp, parent.name
+
+
+def settle_if_finished(settlement: Settlement, child: TriggerRow, parent: Parent) -> None:
+    if isinstance(parent, RecordRow):
+        settlement.settle(child, parent)
+    elif isinstance(parent, BatchRow) and parent.finished_at is not None:
+        settlement.settle_below_batch(parent, [child])

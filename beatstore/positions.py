@@ -1,0 +1,157 @@
+"""Where a trigger stands: its next slot, its state, and when a poll should look at it."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterable
+
+from beatstore import schedules
+from beatstore.errors import InvalidTrigger
+from beatstore.model import SECOND, State, instant, instant_or_none, micros
+from beatstore.rows import ACTIVE, BY_GROUP, ERROR, EXCLUSIVE, NOT_PAUSED, TriggerRow
+from beatstore.text import as_reason
+from beatstore.transaction import Tx
+
+# `start_at=datetime.now(UTC)` is a moment old by the time that it is stored, and still means "start now".
+JUST_NOW = 5 * SECOND
+MAX_EXTRA_SLOTS = 10_000
+
+
+class Slots:
+    """A trigger's slots, in microseconds. A one-off has none after its own."""
+
+    def __init__(self, timetable: schedules.Timetable | None = None) -> None:
+        self.timetable = timetable
+
+    def after(self, moment: int) -> int | None:
+        found = self.timetable.next_after(instant(moment)) if self.timetable else None
+        return None if found is None else micros(found)
+
+    def stretch(self, first: int, until: int) -> tuple[int, int]:
+        """How many slots lie from `first` to `until`, and the last. A release puts `first` off the grid."""
+        second = self.after(first)
+        if self.timetable is None or second is None or second > until:
+            return 1, first
+        count, last = self.timetable.stretch(instant(second), instant(until))
+        return count + 1, micros(last)
+
+
+def calendar_of(tx: Tx, trigger: TriggerRow) -> schedules.Calendar | None:
+    definition = trigger.own_calendar
+    if trigger.calendar is not None:
+        if trigger.calendar not in tx.calendars:
+            query = "SELECT definition FROM {calendars} WHERE id = :name"
+            tx.calendars[trigger.calendar] = tx.value(query, name=trigger.calendar)
+        if (definition := tx.calendars[trigger.calendar]) is None:
+            raise InvalidTrigger(
+                f"Trigger {trigger.key} names the calendar {trigger.calendar!r}, which is not in the store. "
+                "Store it first with chains.set_calendar(name, Calendar(...))."
+            )
+    return None if definition is None else schedules.Calendar.from_json(definition)
+
+
+def slots_of(tx: Tx, trigger: TriggerRow) -> Slots:
+    if trigger.schedule is None or trigger.origin is None:
+        return Slots()
+    schedule, calendar = schedules.from_json(trigger.schedule), calendar_of(tx, trigger)
+    return Slots(schedules.Timetable(schedule, instant(trigger.origin), instant_or_none(trigger.end_at), calendar))
+
+
+def first_allowed(tx: Tx, trigger: TriggerRow, wanted: int) -> int | None:
+    """The first instant from `wanted` on that the trigger's calendar and end allow."""
+    if calendar := calendar_of(tx, trigger):
+        if (allowed := calendar.first_allowed(instant(wanted))) is None:
+            return None
+        wanted = micros(allowed)
+    return None if trigger.end_at is not None and wanted > trigger.end_at else wanted
+
+
+def aim(tx: Tx, trigger: TriggerRow, since: int | None = None) -> None:
+    """Give a trigger its first slot, counted from now or from when it last ran under another scheduler."""
+    since = tx.now if since is None else since
+    start = tx.now + trigger.delay if trigger.start_at is None and trigger.delay else trigger.start_at
+    trigger.excused_until = None
+    if trigger.live_schedule is not None:
+        trigger.origin, trigger.slot_at = since, None
+    elif trigger.schedule is None:
+        trigger.slot_at = first_allowed(tx, trigger, tx.now if start is None else start)
+    else:
+        trigger.origin = micros(schedules.from_json(trigger.schedule).origin(instant_or_none(start), instant(since)))
+        slots = slots_of(tx, trigger)
+        starts_now = start is not None and since - JUST_NOW <= start <= since
+        trigger.slot_at = slots.after(start - 1 if start is not None and starts_now else since)
+
+
+def aim_at_release(tx: Tx, trigger: TriggerRow) -> bool:
+    """Make a trigger that was waiting fire as soon as it may. False if that would be past its end."""
+    slot = first_allowed(tx, trigger, max(tx.now + trigger.delay, trigger.start_at or 0))
+    if slot is None:
+        return False
+    trigger.stage, trigger.slot_at, trigger.reason = ACTIVE, slot, None
+    if trigger.schedule is not None:
+        start = instant(slot if trigger.start_at is None else trigger.start_at)
+        trigger.origin = micros(schedules.from_json(trigger.schedule).origin(start, instant(tx.now)))
+    return True
+
+
+def join_paused_groups(tx: Tx, triggers: Iterable[TriggerRow]) -> None:
+    """Pause those of the triggers whose group is paused."""
+    exposed = [trigger for trigger in triggers if trigger.stage == ACTIVE and trigger.paused == NOT_PAUSED]
+    if not exposed:
+        return
+    # The shared lock makes a resume of the group wait for us, or it would miss these triggers.
+    query = "SELECT id FROM {paused_groups} WHERE id IN :groups {share}"
+    paused = set(tx.column(query, groups=sorted({trigger.grp for trigger in exposed})))
+    for trigger in exposed:
+        if trigger.grp in paused:
+            trigger.paused, trigger.paused_at = BY_GROUP, tx.now
+
+
+def due_time(trigger: TriggerRow, slot: int) -> int:
+    """The slot plus its jitter, which every node works out alike."""
+    if not trigger.jitter:
+        return slot
+    return slot + (zlib.crc32(f"{trigger.id} {slot}".encode()) * trigger.jitter >> 32)
+
+
+def extra_slots(trigger: TriggerRow) -> list[int]:
+    return json.loads(trigger.extra_slots) if trigger.extra_slots else []
+
+
+def set_extra_slots(trigger: TriggerRow, slots: list[int]) -> None:
+    trigger.extra_slots = json.dumps(slots) if slots else None
+
+
+def park(tx: Tx, trigger: TriggerRow, reason: str) -> None:
+    trigger.stage, trigger.reason, trigger.blocked = ERROR, as_reason(reason), None
+    tx.tell("errored", trigger)
+    place(tx, trigger)
+
+
+def place(tx: Tx, trigger: TriggerRow) -> None:
+    """Save a changed trigger, with the columns that polls and listings go by."""
+    due = None
+    if trigger.stage != ACTIVE:
+        trigger.state = trigger.stage
+    elif trigger.paused > NOT_PAUSED:
+        trigger.state = State.PAUSED.value
+    elif trigger.blocked:
+        trigger.state = State.BLOCKED.value
+    else:
+        trigger.state = State.NORMAL.value
+        due = None if trigger.slot_at is None else due_time(trigger, trigger.slot_at)
+    if trigger.stage == ACTIVE and trigger.extra_slots and not trigger.serial:
+        due = tx.now  # a serial trigger is woken by the end of the firing that it waits for
+    if trigger.blocked != EXCLUSIVE:
+        trigger.turn_at = None
+    trigger.due_at = due
+    tx.save(trigger)
+
+
+def untracked_advice(key: object) -> str:
+    return (
+        f"Trigger {key} is untracked: no worker reports when it ends, so it can have no overlap policy, "
+        "exclusive name, recovery or continuation. Add Chains(app) to the app, set chains_store_url, and "
+        "restart the workers and beat."
+    )

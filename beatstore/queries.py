@@ -1,0 +1,127 @@
+"""Read-only listings. Each returns one page, and takes the last row of the page before."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from beatstore import records
+from beatstore.model import Key, Outcome, State
+from beatstore.rows import ERROR, BatchRow, ExclusiveRow, FiringRow, MisfireRow, RecordRow, TriggerRow
+from beatstore.transaction import Tx
+
+# A trigger is stored as blocked only once it is due, so that taking a name costs the same however many share it.
+_NAME_IS_TAKEN = "EXISTS (SELECT 1 FROM {exclusives} e WHERE e.id = t.exclusive_name AND e.trigger_id <> t.id)"
+
+
+def _where(conditions: list[str], **equal: Any) -> tuple[str, dict[str, Any]]:
+    given = {column: value for column, value in equal.items() if value is not None}
+    conditions = [*conditions, *(f"t.{column} = :is_{column}" for column in given)]
+    clause = f"WHERE {' AND '.join(conditions)}" if conditions else ""
+    return clause, {f"is_{column}": value for column, value in given.items()}
+
+
+def show_blocked(tx: Tx, rows: list[TriggerRow]) -> list[TriggerRow]:
+    names = tx.find(ExclusiveRow, "id", (row.exclusive_name for row in rows if row.exclusive_name))
+    holders = {name.id: name.trigger_id for name in names}
+    for row in rows:
+        if row.state == State.NORMAL and holders.get(row.exclusive_name or "") not in (None, row.id):
+            row.state = State.BLOCKED.value
+    return rows
+
+
+def triggers(
+    tx: Tx,
+    limit: int,
+    after: Key | None = None,
+    state: State | None = None,
+    group: str | None = None,
+    task: str | None = None,
+) -> list[TriggerRow]:
+    """In the order of their keys."""
+
+    def page(stored_state: State | None, *conditions: str) -> list[TriggerRow]:
+        beyond = [tx.dialect.beyond_key()] if after else []
+        where, given = _where([*conditions, *beyond], state=stored_state and stored_state.value, grp=group, task=task)
+        position: dict[str, Any] = {"grp": after.group, "name": after.name} if after else {}
+        return tx.select(TriggerRow, f"{where} ORDER BY t.grp, t.name LIMIT {limit}", **given, **position)
+
+    rows = page(state, f"NOT {_NAME_IS_TAKEN}") if state is State.NORMAL else page(state)
+    if state is State.BLOCKED and tx.rows("SELECT 1 FROM {exclusives} WHERE firing_id IS NOT NULL LIMIT 1"):
+        in_line = "t.exclusive_name IN (SELECT id FROM {exclusives} WHERE firing_id IS NOT NULL)"
+        rows += page(State.NORMAL, in_line, _NAME_IS_TAKEN)
+        rows = sorted(rows, key=lambda row: (row.grp, row.name))[:limit]
+    return show_blocked(tx, rows)
+
+
+def history(
+    tx: Tx,
+    limit: int,
+    before: int | None = None,
+    trigger: Key | str | None = None,
+    task: str | None = None,
+    outcome: Outcome | None = None,
+    batch: str | None = None,
+) -> list[RecordRow]:
+    """Newest first. A `trigger` that is no key is a job's id."""
+    which = {"grp": trigger.group, "name": trigger.name} if isinstance(trigger, Key) else {"id": trigger}
+    beyond = [] if before is None else ["t.seq < :before"]
+    where, given = _where(beyond, task=task, outcome=outcome and outcome.value, batch_id=batch, **which)
+    return tx.select(RecordRow, f"{where} ORDER BY t.seq DESC LIMIT {limit}", before=before, **given)
+
+
+def misfires(tx: Tx, limit: int, before: int | None = None, trigger: Key | None = None) -> list[MisfireRow]:
+    """Newest first."""
+    beyond = [] if before is None else ["t.seq < :before"]
+    where, given = _where(beyond, grp=trigger and trigger.group, name=trigger and trigger.name)
+    return tx.select(MisfireRow, f"{where} ORDER BY t.seq DESC LIMIT {limit}", before=before, **given)
+
+
+def batches(tx: Tx, limit: int, before: str | None = None) -> list[BatchRow]:
+    """Newest first."""
+    where, _ = _where(["COALESCE(t.finished_at, 1) > 0", *(["t.id < :before"] if before else [])])
+    return tx.select(BatchRow, f"{where} ORDER BY t.id DESC LIMIT {limit}", before=before)
+
+
+def firings(tx: Tx, limit: int, after: str = "", only_running: bool = False) -> list[FiringRow]:
+    where, _ = _where(["t.id > :after", *(["t.node IS NOT NULL"] if only_running else [])])
+    return tx.select(FiringRow, f"{where} ORDER BY t.id LIMIT {limit}", after=after)
+
+
+def member_records(tx: Tx, batch: str, low: int, high: int) -> list[RecordRow]:
+    """The last record of each member whose position is in the range, in order."""
+    rest = "WHERE t.batch_id = :batch AND t.batch_index >= :low AND t.batch_index < :high"
+    found = tx.select(RecordRow, rest, batch=batch, low=low, high=high)
+    last = {row.batch_index: row for row in sorted(found, key=lambda row: (row.batch_index, row.seq))}
+    return list(last.values())
+
+
+def member_ids(tx: Tx, batch: str) -> list[str]:
+    found = tx.rows(
+        "SELECT batch_index, id FROM {triggers} WHERE batch_id = :batch "
+        "UNION ALL SELECT batch_index, id FROM {history} WHERE batch_id = :batch "
+        "UNION ALL SELECT batch_index, id FROM {firings} WHERE batch_id = :batch",
+        batch=batch,
+    )
+    return [id for _, id in sorted({(index, id) for index, id in found})]
+
+
+def is_job(tx: Tx, id: str) -> bool:
+    return bool(
+        tx.rows(
+            "SELECT 1 FROM {triggers} WHERE id = :id "
+            "UNION ALL SELECT 1 FROM {firings} WHERE id = :id AND trigger_id = id "
+            "UNION ALL SELECT 1 FROM {history} WHERE id = :id AND (trigger_id = id OR outcome = 'discarded')",
+            id=id,
+        )
+    )
+
+
+def outcome_of(tx: Tx, id: str) -> RecordRow | None:
+    """A job's record, unless it has been reset or revived since and will have another."""
+    if (record := records.latest(tx, id)) is None:
+        return None
+    if record.outcome not in (Outcome.NOT_EXECUTED, Outcome.DISCARDED):
+        return record
+    if trigger := tx.get(TriggerRow, id):
+        return record if trigger.stage == ERROR and record.outcome == Outcome.NOT_EXECUTED else None
+    return records.latest(tx, id)  # it may have run and ended between the two reads

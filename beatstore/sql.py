@@ -1,0 +1,90 @@
+"""Turns the store's SQL text into what a driver takes, once per statement.
+
+Statements are plain SQL with a few marks:
+
+    :name           a parameter
+    IN :name        membership in a list parameter
+    {triggers}      a table, with its prefix
+    {now}           the database's clock, in microseconds
+    {lock} {lock_free} {share}   row locks: waiting, skipping locked rows, shared
+    {by_id}         after a table: go by the primary key
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from dataclasses import fields
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+from beatstore.dialects import Dialect
+from beatstore.rows import Row
+from beatstore.schema import TABLES
+
+R = TypeVar("R", bound=Row)
+
+
+class Compiled(NamedTuple):
+    text: str
+    parameters: tuple[str, ...]
+    lists: frozenset[str]
+    tables: frozenset[str]
+
+
+class Shape(NamedTuple):
+    """The stored columns of a row class, and the select list that fills all its fields."""
+
+    columns: tuple[str, ...]
+    values: attrgetter[tuple[Any, ...]]
+    select: str
+    id_at: int
+
+
+def shape(kind: type[Row]) -> Shape:
+    return _shapes.get(kind) or _shapes.setdefault(kind, _shape(kind))
+
+
+_shapes: dict[type[Row], Shape] = {}
+
+
+def _shape(kind: Any) -> Shape:
+    columns = tuple(field.name for field in fields(kind) if field.name not in kind.COMPUTED)
+    select = ", ".join([*(f"t.{column}" for column in columns), *kind.COMPUTED.values()])
+    return Shape(columns, attrgetter(*columns), select, columns.index("id"))
+
+
+def copy_of(row: R) -> R:
+    return type(row)(*shape(type(row)).values(row))
+
+
+@functools.lru_cache(maxsize=1024)
+def compile_sql(sql: str, dialect: Dialect, prefix: str, paramstyle: str, own_clock: bool) -> Compiled:
+    text = sql.format(
+        now=":now" if own_clock else dialect.clock,
+        lock=dialect.lock,
+        lock_free=dialect.lock_free,
+        share=dialect.share,
+        by_id=dialect.using("PRIMARY"),
+        **{table: prefix + table for table in TABLES},
+    )
+    lists = frozenset(re.findall(r"\bIN :(\w+)", text))
+    text = re.sub(r"\bIN (:\w+)", lambda found: dialect.member(found[1]), text)
+    parameter = re.compile(r"(?<![:\w]):(\w+)")
+    return Compiled(
+        with_marks(parameter.sub("?", text), paramstyle),
+        tuple(parameter.findall(text)),
+        lists,
+        frozenset(table for table in TABLES if f"{{{table}}}" in sql),
+    )
+
+
+def with_marks(text: str, paramstyle: str) -> str:
+    """The statement with each `?` as the driver spells it."""
+    if paramstyle == "qmark":
+        return text
+    if paramstyle == "numeric_dollar":
+        numbers = itertools.count(1)
+        return re.sub(r"\?", lambda _: f"${next(numbers)}", text)
+    return text.replace("?", "%s")

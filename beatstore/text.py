@@ -1,0 +1,52 @@
+"""Making text fit to store and to show."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from typing import Any
+
+MAX_REASON = 2000
+
+_USER_PASSWORD = re.compile(r"(://[^\s:/]{0,256}:)(?:(?!://)\S){1,1024}@")
+_QUERY_PASSWORD = re.compile(r"([?&;]\w{0,32}(?:password|passwd|pwd|secret|token)=)[^\s&;'\"]+", re.IGNORECASE)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def masked(text: str) -> str:
+    """The text with the password of every URL in it replaced by stars."""
+    return _QUERY_PASSWORD.sub(r"\1***", _USER_PASSWORD.sub(r"\1***@", text))
+
+
+def storable(text: str) -> str:
+    """The text with what databases refuse (NUL, half a surrogate pair) written as an escape."""
+    return text.replace("\0", "\\u0000").encode(errors="backslashreplace").decode()
+
+
+def as_reason(text: str) -> str:
+    # Masked before it is cut: a URL that lost its end would no longer be recognised.
+    return storable(masked(text[: MAX_REASON * 2])[:MAX_REASON])
+
+
+def error_text(error: BaseException) -> str:
+    try:
+        words = str(error)
+    except Exception:
+        words = ""
+    return as_reason(f"{type(error).__name__}: {words}" if words else type(error).__name__)
+
+
+def one_line(text: str) -> str:
+    """The text with passwords masked and control characters spelled out, for a log or a terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], masked(storable(text)))
+
+
+def to_json(value: Any) -> str:
+    text = _dumps(value)
+    return text if text.isascii() else storable(text)
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -1,0 +1,236 @@
+"""Storing triggers and changing them. Everything is checked before anything is written."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from beatstore import parents, positions
+from beatstore.errors import AlreadyExists, InvalidTrigger, NotFound
+from beatstore.model import Key, Overlap
+from beatstore.records import DEFINITION
+from beatstore.rows import ACTIVE, AWAITING, COMPLETE, ERROR, HELD, UNUSABLE, BatchRow, TriggerRow
+from beatstore.settlement import Settlement
+from beatstore.sql import copy_of
+from beatstore.transaction import Tx, chunks
+
+#: A trigger is named by its key, or a job by its id.
+Ref = Key | str
+
+PARENT = ("parent_kind", "parent_id", "parent_grp", "parent_name")
+_GRID = ("schedule", "live_schedule", "start_at", "delay")
+_BOUNDS = ("end_at", "calendar", "own_calendar")
+
+
+def find(tx: Tx, ref: Ref, lock: str = "lock") -> TriggerRow | None:
+    return parents.by_key(tx, ref, lock) if isinstance(ref, Key) else tx.get(TriggerRow, ref, lock)
+
+
+def require(tx: Tx, ref: Ref) -> TriggerRow:
+    if (trigger := find(tx, ref)) is None:
+        raise NotFound(f"There is no trigger {ref}. A one-off is gone once it has finished; see its history.")
+    return trigger
+
+
+def by_keys(tx: Tx, keys: Iterable[Key], lock: str = "lock") -> dict[Key, TriggerRow]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for key in keys:
+        names[key.group].append(key.name)
+    rest = "WHERE t.grp = :grp AND t.name IN :names"
+    return {
+        row.key: row
+        for group in sorted(names)
+        for some in chunks(sorted(names[group]))
+        for row in tx.select(TriggerRow, rest, lock, "grp", grp=group, names=some)
+    }
+
+
+def store(
+    tx: Tx,
+    given: Sequence[TriggerRow],
+    *,
+    replace: bool = False,
+    leave_out_ended: bool = False,
+    last_runs: Mapping[Key, int] | None = None,
+) -> list[TriggerRow]:
+    """Store all of the triggers or none, and return them as stored. The rows given are left untouched."""
+    new = _distinct(given)
+    existing = by_keys(tx, (key for key, row in new.items() if row.name != row.id), "lock" if replace else "")
+    if existing and not replace:
+        raise AlreadyExists(f"The trigger {next(iter(existing))} already exists. Pass replace=True to replace it.")
+    for key, row in list(new.items()):
+        if key in existing:
+            row = new[key] = _replace(tx, existing[key], row)
+        else:
+            row.created_at = tx.now
+            _start(tx, row, last_runs.get(key) if last_runs else None)
+        if row.stage == ACTIVE and row.slot_at is None and row.live_schedule is None:
+            if not leave_out_ended:
+                raise InvalidTrigger(
+                    f"Trigger {key} would never fire: its schedule, end time and calendar leave no slot after now."
+                )
+            if key not in existing:
+                del new[key]
+    family = [(row, parents.resolve(tx, row, new)) for row in new.values() if row.stage == AWAITING]
+    parents.refuse_cycles(tx, family, replaced=bool(existing))
+    positions.join_paused_groups(tx, new.values())
+    with Settlement(tx) as settlement:
+        for key, row in new.items():
+            if key not in existing:
+                tx.add(row)
+        for child, parent in family:
+            parents.attach(settlement, child, parent)
+        for key, row in new.items():
+            positions.place(tx, row)
+            if key in existing:
+                reconsider(settlement, row)
+        for child, parent in family:
+            parents.settle_if_finished(settlement, child, parent)
+    return list(new.values())
+
+
+def store_batch(tx: Tx, batch: BatchRow, members: Sequence[TriggerRow]) -> BatchRow:
+    batch = copy_of(batch)
+    batch.created_at = tx.now
+    store(tx, members)
+    tx.add(batch)
+    if not members:
+        batch.finished_at = tx.now
+        tx.tell("batch_finished", batch)
+    return batch
+
+
+def _distinct(given: Sequence[TriggerRow]) -> dict[Key, TriggerRow]:
+    rows: dict[Key, TriggerRow] = {}
+    for row in given:
+        copy = copy_of(row)
+        if rows.setdefault(row.key, copy) is not copy:
+            raise InvalidTrigger(f"The key {row.key} is given twice. Give each trigger a name of its own.")
+    return rows
+
+
+def _start(tx: Tx, row: TriggerRow, since: int | None = None) -> None:
+    if row.parent_kind is not None:
+        row.stage = AWAITING
+    if row.stage == ACTIVE:
+        positions.aim(tx, row, since)
+    else:
+        positions.calendar_of(tx, row)
+
+
+def _replace(tx: Tx, old: TriggerRow, new: TriggerRow) -> TriggerRow:
+    """The stored row stays, so what waits for it and its unfinished firings carry on."""
+    if old.is_job:
+        raise AlreadyExists(f"The key {old.key} belongs to a job, which cannot be replaced. Remove or update it.")
+    keeps_going = old.stage == ACTIVE and old.recurring and new.stage == ACTIVE and new.parent_kind is None
+    redefine(tx, old, new, [*DEFINITION, *PARENT, "entry", "tracked"], move=keeps_going)
+    old.app, old.reason = new.app or old.app, new.reason
+    old.inherited = old.released_by = old.root_id = None
+    if not keeps_going:
+        old.stage, old.slot_at, old.blocked = new.stage, None, None
+        if new.parent_kind is not None and new.recurring:
+            old.last_slot_at = None  # its next firing is the one that the parent releases
+        _start(tx, old)
+    return old
+
+
+def redefine(tx: Tx, old: TriggerRow, new: TriggerRow, columns: Collection[str], move: bool) -> None:
+    changed = {column for column in columns if getattr(old, column) != getattr(new, column)}
+    stays_live = old.live_schedule and new.live_schedule  # a description may change while its schedule does not
+    if move and not changed.isdisjoint(("overlap", *_GRID)):
+        keep_buffered(tx, old, tx.now)
+    for column in changed:
+        setattr(old, column, getattr(new, column))
+    if move and not changed.isdisjoint(_GRID) and not stays_live:
+        old.stage = ACTIVE
+        positions.aim(tx, old)
+    elif move and not changed.isdisjoint(_BOUNDS):
+        follow_bounds(tx, old)
+    else:
+        positions.calendar_of(tx, old)
+
+
+def keep_buffered(tx: Tx, trigger: TriggerRow, until: int) -> None:
+    """Set aside the slots that its policy has buffered up to `until`, so that they run whatever changes."""
+    most = {Overlap.BUFFER_ONE: 1, Overlap.BUFFER_ALL: positions.MAX_EXTRA_SLOTS}.get(Overlap(trigger.overlap), 0)
+    if not (most and trigger.blocked and trigger.recurring):
+        return
+    slots, extra, slot = positions.slots_of(tx, trigger), positions.extra_slots(trigger), trigger.slot_at
+    while slot is not None and slot <= until and len(extra) < most:
+        extra.append(slot)
+        slot = slots.after(slot)
+    positions.set_extra_slots(trigger, extra)
+    trigger.slot_at = slot if slot is None or slot > until else slots.after(until)
+
+
+def follow_bounds(tx: Tx, trigger: TriggerRow) -> None:
+    """Move a trigger whose calendar or end has changed. A slot that is due already stays due."""
+    if trigger.schedule is not None:
+        since = tx.now if trigger.slot_at is None else min(tx.now, trigger.slot_at - 1)
+        trigger.stage, trigger.slot_at = ACTIVE, positions.slots_of(tx, trigger).after(since)
+    elif trigger.slot_at is not None:
+        wanted = trigger.slot_at if trigger.delay else min(trigger.slot_at, max(tx.now, trigger.start_at or 0))
+        trigger.slot_at = positions.first_allowed(tx, trigger, wanted)
+
+
+def reconsider(settlement: Settlement, trigger: TriggerRow) -> None:
+    """Save a changed trigger. If it was waiting its turn or has nothing left to wait for, look again now."""
+    positions.place(settlement.tx, trigger)
+    if trigger.stage == ACTIVE and (trigger.blocked or trigger.extra_slots or trigger.slot_at is None):
+        settlement.wake(trigger)
+
+
+def update(tx: Tx, trigger: TriggerRow, new: TriggerRow, columns: Collection[str]) -> None:
+    """Give the locked trigger these columns of `new`."""
+    moves = [column for column in (*_GRID, *_BOUNDS) if column in columns]
+    if trigger.live_schedule == UNUSABLE:
+        raise InvalidTrigger(f"Trigger {trigger.key} stands for a declaration that was refused. Mend that.")
+    if trigger.is_job and trigger.stage == COMPLETE:
+        raise InvalidTrigger(f"The job {trigger.key} has fired and cannot be changed. Cancel it and enqueue another.")
+    if trigger.batch_id and new.recurring:
+        raise InvalidTrigger(f"The job {trigger.key} is a member of a batch, so it runs once and takes no schedule.")
+    if not trigger.tracked and (new.serial or new.recover):
+        raise InvalidTrigger(positions.untracked_advice(trigger.key))
+    parent = None
+    if "parent_kind" in columns:
+        if trigger.stage != AWAITING or new.parent_kind is None:
+            raise InvalidTrigger(
+                f"`after` can only move an awaiting trigger to another parent, and {trigger.key} is "
+                f"{trigger.state}. Use schedule(..., replace=True) to define it anew."
+            )
+        parent = parents.resolve(tx, new, {})
+        parents.refuse_cycles(tx, [(trigger, parent)], replaced=True)
+    redefine(tx, trigger, new, columns, move=trigger.stage not in (AWAITING, HELD, ERROR))
+    if moves and trigger.stage == ACTIVE and trigger.slot_at is None and not trigger.recurring:
+        raise InvalidTrigger(f"Trigger {trigger.key} would never fire: its end time and calendar leave no slot.")
+    with Settlement(tx) as settlement:
+        if parent:
+            parents.attach(settlement, trigger, parent)
+        reconsider(settlement, trigger)
+        if parent:
+            parents.settle_if_finished(settlement, trigger, parent)
+
+
+def set_calendar(tx: Tx, name: str, definition: str) -> None:
+    tx.execute(
+        "INSERT INTO {calendars} (id, definition) VALUES (:name, :definition) "
+        + tx.dialect.upsert("id", "definition = :definition"),
+        name=name,
+        definition=definition,
+    )
+    moved = tx.find(TriggerRow, "calendar", [name], "lock", "AND t.stage = 'active'")
+    for trigger in moved:
+        had_slot = trigger.slot_at is not None
+        follow_bounds(tx, trigger)
+        if had_slot and trigger.slot_at is None and trigger.end_at is None and not trigger.recurring:
+            raise InvalidTrigger(f"The calendar {name!r} would leave the trigger {trigger.key} no time to run.")
+    with Settlement(tx) as settlement:
+        for trigger in moved:
+            if trigger.slot_at is None and trigger.schedule is not None and trigger.end_at is None:
+                positions.park(tx, trigger, f"The calendar {name!r} excludes every slot. Change it, then reset.")
+            else:
+                reconsider(settlement, trigger)
+
+
+def missing(tx: Tx, keys: Sequence[Key]) -> list[Key]:
+    return [key for some in chunks(keys) for key in set(some) - by_keys(tx, some, "").keys()]
