@@ -1,0 +1,1 @@
+"""Beat's side: store what the app declares, and fire what is due."""

@@ -1,0 +1,107 @@
+"""`beat_schedule` entries as triggers. What cannot be stored stays with the live entry."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from kombu.common import Broadcast
+
+from beatstore import positions
+from beatstore.declarations import Declared
+from beatstore.errors import InvalidTrigger
+from beatstore.model import MAX_NAME, SECOND, Key, new_id
+from beatstore.records import DEFINITION
+from beatstore.rows import ERROR, LIVE_ENTRY, STORED_ENTRY, UNUSABLE, TriggerRow
+from beatstore.schedules import Crontab
+from beatstore.text import as_reason, digest, error_text, storable
+from beatstore.triggers import PARENT
+from celery_chains import definitions
+from celery_chains.messages import Call, plain_options
+from celery_chains.runtime import Runtime
+from celery_chains.schedules import app_zone, as_schedule, is_storable
+from celery_chains.trigger import Trigger
+
+SOURCE = "beat_schedule"
+
+
+def key_of(name: object) -> Key:
+    """An unnamed entry is keyed by its signature's repr, which may be of any length."""
+    text = storable(str(name))
+    return Key(text if text.strip() and len(text) <= MAX_NAME else f"{text[:230]}~{digest(text)[:16]}")
+
+
+def declared(row: TriggerRow, source: str) -> Declared:
+    return Declared(row, digest(*(getattr(row, name) for name in (*DEFINITION, *PARENT, "tracked"))), source)
+
+
+def refused(key: Key, task: object, reason: str, source: str) -> Declared:
+    """A trigger that never fires, so that listings say what is wrong with its declaration."""
+    row = TriggerRow(new_id(), key.name, storable(str(task))[:MAX_NAME], key.group, live_schedule=UNUSABLE)
+    row.stage, row.reason = ERROR, as_reason(reason)
+    return Declared(row, digest(UNUSABLE, row.reason), source)
+
+
+def check_tracking(row: TriggerRow) -> None:
+    if not row.tracked and (row.serial or row.recover or row.parent_kind or row.keep_payload):
+        raise InvalidTrigger(positions.untracked_advice(row.key))
+
+
+def declare_entry(runtime: Runtime, entry: Any, reports: bool, track_all: bool = False) -> Declared:
+    key = key_of(entry.name)
+    try:
+        return declared(_row(runtime, key, entry, reports, track_all), SOURCE)
+    except Exception as error:
+        return refused(key, entry.task, str(error) if isinstance(error, ValueError) else error_text(error), SOURCE)
+
+
+def _row(runtime: Runtime, key: Key, entry: Any, reports: bool, track_all: bool) -> TriggerRow:
+    options = dict(entry.options)
+    fields = options.pop("chains", None)
+    if not isinstance(fields or {}, Mapping) or not {"name", "group", "task", "schedule"}.isdisjoint(fields or {}):
+        raise InvalidTrigger('"chains" takes a dict of Trigger fields other than name, group, task and schedule.')
+    if entry.schedule is None:
+        raise InvalidTrigger("The entry has no schedule.")
+    schedule = as_schedule(entry.schedule, app_zone(runtime.app)) if is_storable(entry.schedule) else None
+    row = definitions.fields_row(runtime, Trigger(key.name, entry.task, schedule=schedule, **fields or {}), new_id())
+    call = Call.of(entry.task, runtime.tasks)
+    call.args, call.kwargs, call.options = list(entry.args or ()), dict(entry.kwargs), plain_options(options)
+    row.task, row.entry = call.name, STORED_ENTRY
+    try:
+        row.message = call.to_stored()
+    except InvalidTrigger:
+        row.message, row.entry = _sketch(call), LIVE_ENTRY
+        if row.pass_result:
+            raise
+    if schedule is None:
+        words = re.sub(r" at 0x[0-9a-f]+", "", repr(entry.schedule))
+        row.live_schedule = as_reason(f"Decided by beat: {words}")
+    elif isinstance(schedule, Crontab) and (deadline := runtime.app.conf.get("beat_cron_starting_deadline")):
+        row.deadline = int(deadline * SECOND)
+    row.tracked = track_all or (reports and (fields is not None or _has_one_outcome(runtime, call)))
+    if row.tracked or (fields or {}).get("exclusive"):
+        row.exclusive_name = call.exclusive_name((fields or {}).get("exclusive", False))
+    check_tracking(row)
+    return row
+
+
+def _has_one_outcome(runtime: Runtime, call: Call) -> bool:
+    """A broadcast runs on every worker, which the gate would put a stop to."""
+    if call.task is None or runtime.app.conf.task_always_eager or "task_id" in call.options:
+        return False
+    if not any(isinstance(queue, Broadcast) for queue in runtime.app.amqp.queues.values()):
+        return True
+    route = runtime.app.amqp.router.route(call.task_options() | call.options, call.name, tuple(call.args), call.kwargs)
+    return not isinstance(route.get("queue"), Broadcast)
+
+
+def _sketch(call: Call) -> str:
+    """For listings only: the types of the arguments."""
+
+    def kind(value: object) -> str:
+        return f"<{type(value).__name__}>"
+
+    kwargs = {str(name): kind(value) for name, value in call.kwargs.items()}
+    return json.dumps({"args": [*map(kind, call.args[:100])], "kwargs": kwargs, "options": {}})

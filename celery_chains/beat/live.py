@@ -1,0 +1,63 @@
+"""Schedules that only their `beat_schedule` entry can follow: custom `is_due`, `nowfun` and `relative`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+from beatstore import polling, triggers
+from beatstore.model import SECOND, Key, State, instant
+from beatstore.text import as_reason, error_text
+from celery_chains.announcing import log
+from celery_chains.dispatcher import Dispatcher
+
+_IDLE = 5.0  # seconds until the next look at one that is paused, blocked or raising
+_TROUBLE = "Its schedule raised"
+
+
+class LiveSchedules:
+    """Each is asked outside any transaction, since it may be slow or use a database of its own."""
+
+    def __init__(self, dispatcher: Dispatcher, is_due: Callable[[Any], Any], longest_wait: float) -> None:
+        self.dispatcher, self.is_due, self.longest_wait = dispatcher, is_due, longest_wait
+        self._entries: Mapping[Key, Any] = {}
+        self._ask_at: dict[Key, int] = {}
+        self.next_at: int | None = None
+
+    def follow(self, entries: Mapping[Key, Any]) -> None:
+        self._entries, self._ask_at = entries, {key: self._ask_at.get(key, 0) for key in entries}
+        self.next_at = min(self._ask_at.values(), default=None)
+
+    def step(self) -> None:
+        clock = self.dispatcher.runtime.database.context.local_time
+        if self.next_at is None or self.next_at > clock():
+            return
+        for key in [key for key, at in self._ask_at.items() if at <= clock()]:
+            wait = min(self._ask(key, clock), self.longest_wait)
+            self._ask_at[key] = clock() + max(int(wait * SECOND), 1000)
+        self.next_at = min(self._ask_at.values())
+
+    def _ask(self, key: Key, clock: Callable[[], int]) -> float:
+        dispatcher, entry = self.dispatcher, copy.copy(self._entries[key])
+        row = dispatcher.read(lambda tx: triggers.find(tx, key, ""))
+        if row is None or row.live_schedule is None or row.app is None:
+            return _IDLE
+        if row.state != State.NORMAL and not (row.state == State.BLOCKED and row.slot_at is None):
+            return _IDLE
+        try:
+            entry.last_run_at = instant(polling.last_live_slot(row)).astimezone(entry.default_now().tzinfo)
+            due, wait = self.is_due(entry)
+            reason = None if (row.reason or "").startswith(_TROUBLE) else row.reason
+        except Exception as error:
+            due, wait, reason = False, _IDLE, as_reason(f"{_TROUBLE} {error_text(error)}")
+            if reason != row.reason:
+                log(logging.ERROR, f"Trigger {key} is not fired. {reason}")
+        if reason != row.reason:
+            dispatcher.run(lambda tx: polling.explain(tx, row.id, reason))
+        if due:
+            dispatcher.run(functools.partial(polling.fire_live, seen=row, asked_at=clock()))
+        return float(wait) if isinstance(wait, Real) else self.longest_wait

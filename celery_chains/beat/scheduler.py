@@ -1,0 +1,175 @@
+"""`celery beat -S celery_chains.Scheduler`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from celery import beat
+from celery.utils.time import maybe_make_aware
+
+from beatstore import declarations
+from beatstore.errors import InvalidSettings, SchemaMismatch, StoreUnavailable
+from beatstore.model import Key
+from beatstore.nodes import Census
+from beatstore.text import error_text
+from celery_chains import decorators
+from celery_chains.announcing import log
+from celery_chains.beat.engine import Engine
+from celery_chains.dispatcher import Dispatcher
+from celery_chains.node import PULSE, Node
+from celery_chains.runtime import runtime_of
+
+_REVIEW_EVERY = 2.0  # seconds between looks at whether the declarations have changed
+_RETRY_REFUSED_EVERY = 30.0
+
+
+class Scheduler(beat.Scheduler):
+    """Any number of these may run on one store. Celery builds one first with `lazy=True`, to no effect."""
+
+    max_interval: Any
+
+    def __init__(self, app: Any, *args: Any, schedule_filename: str | None = None, **kwargs: Any) -> None:
+        self.runtime = runtime_of(app)
+        self.schedule_filename = schedule_filename or app.conf.beat_schedule_filename
+        self._engine: Engine | None = None
+        self._node: Node | None = None
+        self._unstored: set[Key] = set()
+        self._entries_seen: list[int] = []
+        self._census: Census | None = None
+        self._review_at = self._retry_at = 0.0
+        self._send_error: BaseException | None = None
+        self._ticking = False
+        self._deferred: Callable[[], object] | None = None
+        super().__init__(app, *args, **kwargs)
+
+    def setup_schedule(self) -> None:
+        self.merge_inplace(self.app.conf.beat_schedule)
+        self.install_default_entries(self.schedule)
+
+    def _choose_store(self) -> None:
+        if not decorators.reports(self.runtime):
+            self.runtime.fallback_url = f"sqlite:///{os.path.abspath(self.schedule_filename)}.chains.sqlite3"
+
+    @property
+    def info(self) -> str:
+        self._choose_store()
+        return f"    . store -> {self.runtime.database.label}"
+
+    def tick(self, *_: Any, **__: Any) -> float:
+        """A wrong setting or schema ends beat. After anything else it waits and carries on."""
+        engine = self._engine or self._begin()
+        self._ticking = True
+        try:
+            if time.monotonic() >= self._review_at:
+                self._review(engine)
+            return min(engine.step(), float(self.max_interval))
+        except StoreUnavailable:
+            return PULSE
+        except (InvalidSettings, SchemaMismatch):
+            raise
+        except Exception as error:
+            log(logging.ERROR, f"A tick failed, and will be tried again: {error_text(error)}")
+            return 1.0
+        finally:
+            self._ticking = False
+            if deferred := self._deferred:
+                self._deferred = None
+                deferred()
+
+    def _begin(self) -> Engine:
+        """At the first tick, so that receivers of `beat_init` have had their say."""
+        self._choose_store()
+        engine = self._engine = Engine(self, Dispatcher(self.runtime))
+        self._node = Node(engine.dispatcher, "scheduler", f"beat@{socket.gethostname()}:{os.getpid()}")
+        self._collect(engine)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._finish_tick_before(number)
+        return engine
+
+    def _finish_tick_before(self, number: int) -> None:
+        """Breaking off between a send and its mark would repeat an untracked firing. A second signal does."""
+        usual = signal.getsignal(number)
+
+        def stop() -> None:
+            if not callable(usual):
+                raise SystemExit
+            usual(number, None)
+
+        def handle(*_: Any) -> None:
+            if self._ticking and self._deferred is None:
+                self._deferred = stop
+            else:
+                stop()
+
+        if usual is not signal.SIG_IGN:
+            signal.signal(number, handle)
+
+    def last_runs(self) -> dict[Any, datetime]:
+        """When entries last ran elsewhere. It counts only for those that the store does not have yet."""
+        given = {name: entry.get("last_run_at") for name, entry in self.app.conf.beat_schedule.items()}
+        return {name: maybe_make_aware(moment) for name, moment in given.items() if moment}
+
+    def _collect(self, engine: Engine) -> None:
+        self._entries_seen = [*map(id, self.schedule.values())]
+        self._unstored.update(engine.collect(self.last_runs()))
+
+    def _review(self, engine: Engine) -> None:
+        """Nothing is fired until the store has this scheduler's declarations."""
+        node, declared = self._node, engine.declarations
+        assert node is not None
+        if self._entries_seen != [*map(id, self.schedule.values())]:
+            self._collect(engine)
+            self._census = None
+        if starting := not node.joined:
+            node.declared = declared.digests
+            node.join()
+            node.start()
+        elif self._unstored or self._census is None:
+            node.declared = declared.digests
+            links = [link.id for link in node.links]
+            engine.dispatcher.run(lambda tx: declarations.announce(tx, node.row, node.declared, links))
+        if declared.refused and time.monotonic() >= self._retry_at:
+            self._unstored.update(declared.refused)
+        if self._unstored:
+            declared.store(self._unstored)
+            self._unstored, self._retry_at = set(), time.monotonic() + _RETRY_REFUSED_EVERY
+        census = node.census or node.read_census()
+        if census != self._census:
+            declared.retract(node.row)
+            engine.foreign.clear()
+            self._census = census
+        if starting:
+            declared.point_out_removed()
+            log(logging.INFO, f"{node.row.name} fires from {self.runtime.database.label}.")
+        self._review_at = time.monotonic() + min(_REVIEW_EVERY, self.runtime.settings.heartbeat.total_seconds())
+
+    def send_entry(self, entry: Any, producer: Any) -> None:
+        """Through `apply_entry`, which subclasses override and Sentry patches, and which swallows errors."""
+        self._send_error = None
+        self.apply_entry(entry, producer=producer)
+        if self._send_error is not None:
+            raise self._send_error
+
+    def apply_async(self, entry: Any, producer: Any = None, advance: bool = True, **kwargs: Any) -> Any:
+        try:
+            return super().apply_async(entry, producer=producer, advance=advance, **kwargs)
+        except beat.SchedulingError as error:
+            self._send_error = error.__context__ or error
+            return None
+
+    def close(self) -> None:
+        """Celery calls this twice, the first time from a signal handler."""
+        if self._node is not None and not self._ticking:
+            node, self._node = self._node, None
+            node.stop()
+            node.leave()
+        super().close()

@@ -1,0 +1,133 @@
+"""A node's transactions, and what must follow each commit: publish, mark as sent, announce."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from beatstore import completions, outbox, polling
+from beatstore.errors import StoreUnavailable
+from beatstore.model import Outcome, micros
+from beatstore.outbox import Receipt
+from beatstore.rows import FiringRow
+from beatstore.transaction import Tx
+from celery_chains import final_states
+from celery_chains.announcing import announce, log
+from celery_chains.publisher import Publisher, send_stored
+from celery_chains.runtime import Runtime
+
+T = TypeVar("T")
+
+_REST = 1.0  # seconds without a try, after the store was found to be down
+_MARK_DELAY = 0.5
+
+
+class Dispatcher:
+    """One for each process. A worker's has its `worker` name, and marks what it sent a little later, in bulk."""
+
+    def __init__(self, runtime: Runtime, worker: str | None = None, publisher: Publisher | None = None) -> None:
+        self.runtime, self.worker = runtime, worker
+        self.publisher = publisher or Publisher(runtime)
+        #: Beat replaces these two, since it alone can send `beat_schedule` entries.
+        self.can_send: Callable[[FiringRow], bool] = lambda firing: not firing.entry or bool(firing.next_message)
+        self.send: Callable[[FiringRow, Any], None] = functools.partial(send_stored, runtime)
+        self.marks_later = worker is not None
+        self._unmarked: list[Receipt] = []
+        self._marking = False
+        self._outage: StoreUnavailable | None = None
+        self._down_until = 0.0
+
+    def commit(self, work: Callable[[Tx], T], *, atomic: bool = True) -> tuple[T, Tx]:
+        """While the store is down this fails at once, so that no task waits for one timeout after another."""
+        if self._outage is not None and time.monotonic() < self._down_until:
+            raise StoreUnavailable(*self._outage.args)
+
+        def with_outbox(tx: Tx) -> T:
+            tx.sends = None if self.publisher.resting else self._is_ours
+            return work(tx)
+
+        try:
+            done = self.runtime.database.run(with_outbox, atomic=atomic)
+        except StoreUnavailable as error:
+            if self._outage is None:
+                log(logging.WARNING, f"{error} Waiting for it.")
+            self._outage, self._down_until = StoreUnavailable(*error.args), time.monotonic() + _REST
+            raise
+        if self._outage is not None:
+            self._outage = None
+            log(logging.INFO, "The store is back.")
+        return done
+
+    def _is_ours(self, firing: FiringRow) -> bool:
+        return firing.app in (None, self.runtime.name) and self.can_send(firing)
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        return self.commit(work, atomic=False)[0]
+
+    def run(self, work: Callable[[Tx], T]) -> T:
+        result, tx = self.commit(work)
+        self.follow_up(tx)
+        return result
+
+    def follow_up(self, tx: Tx) -> None:
+        try:
+            if tx.outgoing:
+                self._publish(tx.outgoing)
+        finally:
+            announce(self.runtime, tx.events)
+        worker = self.worker
+        for name, row in tx.events:
+            if name == "buried":
+                worker = row
+            elif name == "finished" and row.outcome != Outcome.SUCCEEDED:
+                final_states.show(self.publisher, row, worker)
+
+    def send_due(self, ids: Sequence[str]) -> list[str]:
+        """Send firings from the outbox. Returns those that this process cannot send."""
+        self.mark_sent()  # or it would send again what it has sent already
+        return [] if self.publisher.resting else self.run(lambda tx: outbox.take(tx, ids))
+
+    def _publish(self, firings: list[FiringRow]) -> None:
+        published = self.publisher.publish(firings, self.send)
+        self._unmarked += published.receipts
+        if not self.marks_later:
+            self.mark_sent()
+        elif not self._marking:
+            # A claim marks a firing too, so most are never marked here and a task costs two commits.
+            self._marking = True
+            threading.Thread(target=self._mark_later, name="chains-marks", daemon=True).start()
+        for firing, reason in published.unsendable:
+            self.run(functools.partial(completions.unsendable, id=firing.id, sends=firing.sends, reason=reason))
+
+    def _mark_later(self) -> None:
+        while self._marking:
+            time.sleep(_MARK_DELAY)
+            self._marking = False  # from here on, a new receipt starts a thread of its own
+            try:
+                self.mark_sent()
+                return
+            except StoreUnavailable:
+                self._marking = True
+
+    def mark_sent(self) -> None:
+        receipts, self._unmarked = self._unmarked, []
+        if not receipts:
+            return
+        resend_after = micros(self.runtime.settings.resend_after)
+
+        def mark(tx: Tx) -> None:
+            outbox.mark_sent(tx, receipts, resend_after)
+            for firing, *_ in receipts:
+                if firing.reason and firing.trigger_id and not firing.tracked:
+                    polling.explain(tx, firing.trigger_id, None)
+
+        try:
+            _, tx = self.commit(mark, atomic=not all(receipt.firing.tracked for receipt in receipts))
+        except BaseException:
+            self._unmarked += receipts
+            raise
+        announce(self.runtime, tx.events)

@@ -1,0 +1,161 @@
+"""A scheduler or worker as the store knows it: one thread for its heartbeat, and one for upkeep."""
+
+from __future__ import annotations
+
+import _thread
+import json
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from beatstore import declarations, nodes
+from beatstore.errors import StoreUnavailable
+from beatstore.model import Key, micros, new_id
+from beatstore.rows import LinkRow, NodeRow
+from beatstore.text import error_text
+from beatstore.transaction import Tx
+from celery_chains import decorators
+from celery_chains.announcing import log
+from celery_chains.dispatcher import Dispatcher
+from celery_chains.upkeep import Upkeep
+
+PULSE = 0.5  # seconds between a node's looks at its own affairs
+
+
+def _unpatched(module: str, name: str, usual: Any) -> Any:
+    if "gevent.monkey" in sys.modules:
+        return sys.modules["gevent.monkey"].get_original(module, name)
+    if "eventlet.patcher" in sys.modules:
+        return getattr(sys.modules["eventlet.patcher"].original(module), name)
+    return usual
+
+
+class Node:
+    def __init__(self, dispatcher: Dispatcher, kind: str, name: str, queues: Iterable[str] = ()) -> None:
+        self.dispatcher, self.runtime = dispatcher, dispatcher.runtime
+        self.upkeep = Upkeep(dispatcher)
+        self.row = NodeRow(new_id(), kind, name[:255], self.runtime.name, micros(self.runtime.settings.lost_after))
+        self.row.tasks, self.row.queues = json.dumps(sorted(self.runtime.tasks)), json.dumps(sorted(queues))
+        self.links = decorators.declared_links(self.runtime)
+        #: The digests of the triggers that this node declares.
+        self.declared: Mapping[Key, str] = {}
+        self.census: nodes.Census | None = None
+        self.joined = False
+        self._interval = self.runtime.settings.heartbeat.total_seconds()
+        self._stopping = False
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, name="chains-upkeep", daemon=True)
+
+    def join(self) -> None:
+        def register(tx: Tx) -> int:
+            row = self._register(tx)
+            declarations.sync_links(tx, row, self.links, self._has_code_of, starting=True)
+            return row.started_at
+
+        self.row.started_at = self.dispatcher.run(register)
+        self.joined = True
+
+    def _register(self, tx: Tx) -> NodeRow:
+        row = nodes.register(tx, self.row)
+        declarations.announce(tx, row, self.declared, [link.id for link in self.links])
+        return row
+
+    def _has_code_of(self, link: LinkRow) -> bool:
+        return link.child in self.runtime.tasks or link.module in sys.modules
+
+    def start(self) -> None:
+        # A real thread even under gevent, where a task that never yields would stop a greenlet's heart.
+        _unpatched("_thread", "start_new_thread", _thread.start_new_thread)(self._keep_beating, ())
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join(5)
+
+    def leave(self) -> None:
+        self.attempt(self.dispatcher.mark_sent)
+        if self.joined:
+            self.attempt(lambda: self.dispatcher.run(lambda tx: nodes.leave(tx, self.row.id)))
+        self.dispatcher.publisher.close()
+
+    def attempt(self, duty: Callable[[], object]) -> bool:
+        """Nothing may end a node's threads. An outage has been logged by whoever met it first."""
+        try:
+            duty()
+        except StoreUnavailable:
+            return False
+        except Exception as error:
+            if not self.dispatcher.publisher.resting:
+                log(
+                    logging.ERROR,
+                    f"The upkeep of {self.row.name} failed, and will be tried again: {error_text(error)}",
+                )
+            return False
+        return True
+
+    def on_heartbeat(self, tx: Tx) -> None:
+        """More statements for each heartbeat."""
+
+    def on_pulse(self) -> None:
+        """More work for the upkeep thread."""
+
+    def _keep_beating(self) -> None:
+        database, sleep = self.runtime.new_database(), _unpatched("time", "sleep", time.sleep)
+
+        def beat() -> None:
+            if not database.read(lambda tx: nodes.heartbeat(tx, self.row)) and not self._stopping:
+                log(
+                    logging.WARNING,
+                    f"{self.row.name} was declared dead, and joins again. What it ran is void.",
+                )
+                database.run(self._register)
+            database.read(self.on_heartbeat)
+
+        healthy = True
+        while True:
+            sleep(self._interval if healthy else min(self._interval, PULSE))
+            if self._stopping:
+                return database.close()
+            healthy = self.joined and self.attempt(beat)
+
+    def _keep_up(self) -> None:
+        underway: dict[Any, Iterator[None]] = {}
+        next_round = 0.0
+        while not self._stopping:
+            self._wake.clear()
+            if self.joined or self.attempt(self.join):
+                self.attempt(self.on_pulse)
+                if time.monotonic() >= next_round:
+                    next_round = time.monotonic() + self._interval
+                    self.attempt(self._take_census)
+                    underway = {duty: underway.get(duty) or duty() for duty in self.upkeep.duties}
+                underway = {duty: steps for duty, steps in underway.items() if self._step(steps)}
+            self._wake.wait(0.01 if underway else min(PULSE, self._interval))
+
+    def _step(self, steps: Iterator[None]) -> bool:
+        more: list[bool] = []
+        self.attempt(lambda: more.append(next(steps, False) is None))
+        return any(more)
+
+    def read_census(self) -> nodes.Census:
+        return self.dispatcher.read(lambda tx: nodes.census(tx, self.row.app))
+
+    def _take_census(self) -> None:
+        census = self.read_census()
+        before, self.census = self.census, census
+        if census != before:
+            try:
+                self.dispatcher.run(
+                    lambda tx: declarations.sync_links(tx, self.row, self.links, self._has_code_of, False)
+                )
+            except StoreUnavailable:
+                self.census = before
+                raise

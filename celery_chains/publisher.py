@@ -1,0 +1,260 @@
+"""Putting firings on the broker as ordinary Celery messages."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from celery import signals
+from celery.exceptions import SoftTimeLimitExceeded
+from kombu import Queue
+from kombu.exceptions import EncodeError, OperationalError, SerializerNotInstalled
+
+from beatstore.model import SECOND, instant_or_none
+from beatstore.outbox import LEASE, Receipt
+from beatstore.rows import FiringRow
+from beatstore.text import error_text
+from beatstore.transaction import chunks
+from celery_chains import codec
+from celery_chains.announcing import log
+from celery_chains.runtime import Runtime
+
+HEADER = "chains"
+_BATCH = 500
+_REST = 1.0  # seconds without a try, after the broker was found to be down
+_TIMEOUT = 5
+
+
+class Stamp(NamedTuple):
+    """What a tracked message says of itself, in one header."""
+
+    store: str
+    where: str
+    attempt: int
+    sends: int = 0
+    queue: str | None = None
+    priority: int = 0
+    taken_at: int = 0
+    again: bool = False  # an earlier message of this attempt may be about
+    follows: str | None = None  # the id of the firing, if its last attempt sent this and the store did not
+
+    def to_json(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def from_json(cls, text: Any) -> Stamp | None:
+        try:
+            return cls(*json.loads(text[-1] if isinstance(text, list) else text)[: len(cls._fields)])
+        except (TypeError, ValueError, LookupError):
+            return None
+
+
+@dataclass
+class Published:
+    receipts: list[Receipt] = field(default_factory=list)
+    unsendable: list[tuple[FiringRow, str]] = field(default_factory=list)
+
+
+class _Sending(threading.local):
+    runtime: Runtime
+    firing: FiringRow | None = None
+    receipt: Receipt | None = None
+
+
+_sending = _Sending()
+
+
+def stamp_message(
+    headers: dict[str, Any],
+    exchange: Any,
+    routing_key: str,
+    declare: Any,
+    properties: dict[str, Any],
+    **_: Any,
+) -> None:
+    """Sees the message last, whatever a router or the task's own `apply_async` has made of it."""
+    firing = _sending.firing
+    if firing is None or properties.get("correlation_id") != firing.id:
+        return
+    queue = _queue_name(_sending.runtime, getattr(exchange, "name", exchange), routing_key, declare)
+    priority, lifetime = int(properties.get("priority") or 0), properties.get("expiration")
+    _sending.receipt = Receipt(firing, queue, priority, None if lifetime is None else int(lifetime * SECOND))
+    if firing.tracked:
+        database, again = _sending.runtime.database, firing.sends > firing.attempt
+        where = database.open(), database.label
+        taken_at = (firing.send_at or LEASE) - LEASE
+        headers[HEADER] = Stamp(*where, firing.attempt, firing.sends, queue, priority, taken_at, again).to_json()
+
+
+def _queue_name(runtime: Runtime, exchange: str, routing_key: str, declared: Sequence[Any] | None) -> str | None:
+    if not exchange:
+        return routing_key[:255]
+    for queue in (*(declared or ()), *runtime.app.amqp.queues.values()):
+        if (
+            isinstance(queue, Queue)
+            and queue.exchange
+            and (queue.exchange.name, queue.routing_key) == (exchange, routing_key)
+        ):
+            return queue.name
+    return declared[0].name if declared else None
+
+
+def options_of(firing: FiringRow) -> dict[str, Any]:
+    """What links a firing to its parent in Flower, and keeps a resend from starting its expiry anew."""
+    options = {
+        "root_id": firing.root_id,
+        "parent_id": firing.parent_id,
+        "expires": instant_or_none(firing.expires_at),
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def send_stored(runtime: Runtime, firing: FiringRow, producer: Any) -> None:
+    """Send the message that the store has, through the task's own `apply_async` if this process has the task."""
+    app, message = runtime.app, codec.loads(firing.next_message or firing.message)
+    if message is None:
+        raise LookupError("its arguments were not stored")
+    name, options = message.get("task", firing.task), message["options"]
+    if "queue" in message and options.get("queue") not in app.amqp.queues:
+        options["queue"] = Queue.from_dict(options["queue"], **message["queue"])
+        options["queue"].max_priority = message["queue"]["max_priority"]
+    options = {**options, **options_of(firing), "task_id": firing.id}
+    task = runtime.tasks.get(name)
+    # A retry has been through `apply_async` once already.
+    if task is None or firing.next_message or app.conf.task_always_eager:
+        options = message.get("task_options", {}) | options
+        app.send_task(name, message["args"], message["kwargs"], producer=producer, **options)
+    else:
+        task.apply_async(message["args"], message["kwargs"], producer=producer, **options)
+
+
+Send = Callable[[FiringRow, Any], None]
+
+
+class Publisher:
+    """One connection of its own, with publisher confirms, that fails fast: the outbox does the retrying."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._lock = threading.RLock()
+        self._producer: Any = None
+        self._down_until = 0.0
+        signals.before_task_publish.connect(stamp_message, dispatch_uid="celery_chains")
+
+    @property
+    def resting(self) -> bool:
+        return time.monotonic() < self._down_until
+
+    def _connect(self) -> Any:
+        app = self.runtime.app
+        timeouts = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
+        options = dict.fromkeys(timeouts, _TIMEOUT) | app.conf.broker_transport_options
+        connection = app.connection_for_write(
+            heartbeat=0, transport_options=options | {"confirm_publish": True, "max_retries": 0}
+        )
+        try:
+            connection.ensure_connection(max_retries=len(connection.alt), interval_start=0, interval_step=0)
+            producer = app.amqp.Producer(connection.default_channel, auto_declare=False)
+        except Exception as error:
+            connection.collect()
+            if not self._down_until:
+                log(
+                    logging.WARNING,
+                    f"The broker is unavailable, so firings wait in the store: {error_text(error)}",
+                )
+            self._down_until = time.monotonic() + _REST
+            raise
+        if self._down_until:
+            log(logging.INFO, "The broker is back.")
+        self._down_until = 0.0
+        return producer
+
+    @contextlib.contextmanager
+    def producer(self) -> Iterator[Any]:
+        with self._lock:
+            self._producer = self._producer or self._connect()
+            try:
+                yield self._producer
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        with self._lock, contextlib.suppress(Exception):
+            producer, self._producer = self._producer, None
+            if producer is not None:
+                producer.connection.collect(socket_timeout=1)
+
+    def publish(self, firings: Sequence[FiringRow], send: Send) -> Published:
+        """A firing that is in neither list was not taken by the broker, and stays in the outbox."""
+        published = Published()
+        try:
+            with self.producer() as producer:
+                size = _BATCH if len(firings) > 1 and hasattr(producer.channel, "create_publish_batch") else 1
+        except Exception:
+            return published
+        for some in chunks(firings, size):
+            for last_try in (False, True):  # the first may only show that the connection had gone stale
+                try:
+                    self._publish_together(some, send, published)
+                    break
+                except Exception as error:
+                    if self.resting:
+                        return published
+                    if last_try:
+                        first = f"{some[0].task}[{some[0].id}]"
+                        log(
+                            logging.ERROR,
+                            f"The broker did not take {first}, which waits: {error_text(error)}",
+                        )
+        return published
+
+    def _publish_together(self, firings: Sequence[FiringRow], send: Send, published: Published) -> None:
+        with self.producer() as producer, producer.batch() if len(firings) > 1 else contextlib.nullcontext():
+            outcomes = [self._send(firing, send, producer) for firing in firings]
+        # Only now has a batch left this process.
+        for firing, outcome in zip(firings, outcomes, strict=True):
+            if isinstance(outcome, Receipt):
+                published.receipts.append(outcome)
+            else:
+                published.unsendable.append((firing, outcome))
+
+    def _send(self, firing: FiringRow, send: Send, producer: Any) -> Receipt | str:
+        _sending.runtime, _sending.firing, _sending.receipt = self.runtime, firing, None
+        try:
+            send(firing, producer)
+        except Exception as error:
+            reached_broker = _sending.receipt is not None and not isinstance(
+                error, EncodeError | SerializerNotInstalled
+            )
+            if reached_broker or isinstance(error, OperationalError | SoftTimeLimitExceeded):
+                raise
+            return f"Its message could not be sent: {error_text(error)}"
+        finally:
+            _sending.firing = None
+        if _sending.receipt is None and firing.tracked:
+            return "The task's own apply_async sent no message with the firing's id."
+        return _sending.receipt or Receipt(firing, None, 0, None)
+
+    def empty_queues(self, names: Iterable[str]) -> set[str]:
+        with self.producer() as producer:
+            return {name for name in names if not _depth(producer.connection, name)}
+
+
+def _depth(connection: Any, queue: str) -> int:
+    if hasattr(connection.default_channel, "_size"):  # a passive declare misses Redis's global_keyprefix
+        return int(connection.default_channel._size(queue))
+    try:
+        with connection.channel() as channel:
+            return int(channel.queue_declare(queue, passive=True).message_count)
+    except connection.channel_errors as error:
+        if getattr(error, "code", None) != 404:
+            raise
+        connection.declared_entities.clear()  # so that the next message makes the queue again
+        return 0

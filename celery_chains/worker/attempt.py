@@ -1,0 +1,272 @@
+"""One run of a task that the store has an interest in, from its claim to its report."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from celery import states
+from celery.exceptions import SoftTimeLimitExceeded
+from celery.utils.time import maybe_make_aware
+
+from beatstore import attempts, completions, records
+from beatstore.attempts import Claimant, PlainRun
+from beatstore.completions import Report
+from beatstore.errors import ChainsError
+from beatstore.model import SECOND, Outcome, instant, micros
+from beatstore.records import Ending
+from beatstore.rows import FiringRow
+from beatstore.text import as_reason, error_text
+from beatstore.transaction import Tx
+from celery_chains import codec, final_states, handles
+from celery_chains.announcing import log
+from celery_chains.context import Context
+from celery_chains.dispatcher import Dispatcher
+from celery_chains.publisher import HEADER, Stamp
+from celery_chains.worker import outcomes
+from celery_chains.worker.spool import Spool
+from celery_chains.worker.tickets import Following, Ticket, step_failure
+
+_ASK_EVERY = 0.5  # seconds between looks at the store, however often a task asks whether it is cancelled
+
+
+class Attempt:
+    def __init__(
+        self, dispatcher: Dispatcher, spool: Spool, ticket: Ticket, task: Any, request: Mapping[str, Any]
+    ) -> None:
+        self.dispatcher, self.runtime, self.spool = dispatcher, dispatcher.runtime, spool
+        self.ticket, self.task, self.request = ticket, task, request
+        self.id: str = request["id"]
+        self.firing: FiringRow | None = None
+        self.context = Context(self.id, task.name, args=tuple(request["args"]), kwargs=request["kwargs"])
+        self.context._on_end, self.context._why_stop = self.on_end, self.why_stop
+        self.context._members = functools.partial(handles.members, self.runtime.database.read)
+        self.committed: list[Tx] = []
+        self._began = time.monotonic()
+        self._unadopted: PlainRun | None = None
+        self._unclaimed = False
+        self._carries_on: tuple[str, str | None, int] | None = None  # the kind of report, its message and delay
+        self._last_word: tuple[str, Any] | None = None
+        self._reported = False
+        self._stop_reason: str | None = None
+        self._asked_at = self._began
+
+    def claim(self) -> bool:
+        """Returns whether the task should run."""
+        stamp, task = self.ticket.stamp, self.task
+        recover = bool(task.acks_late or (stamp and getattr(task, "retry_on_worker_lost", False)))
+        by = Claimant(self.ticket.token, self.ticket.desk.node, recover)
+        if not (self._claim(stamp, by) if stamp else not self.ticket.plain or self._adopt(by)):
+            return False
+        if firing := self.firing:
+            context = self.context
+            context.trigger, context.scheduled_at, context.attempt = (
+                firing.key,
+                instant(firing.scheduled_at),
+                firing.attempt,
+            )
+            context.payload, context._inherited = codec.loads(firing.payload), firing.inherited
+            self._stop_reason = firing.reason if firing.cancel else None
+        return True
+
+    def _claim(self, stamp: Stamp, by: Claimant) -> bool:
+        def claim(tx: Tx) -> FiringRow | None:
+            ours = stamp.store == self.runtime.database.identity
+            return attempts.claim(tx, self.id, stamp.attempt, by, stamp.follows is not None) if ours else None
+
+        try:
+            self.firing = self.dispatcher.read(claim)
+        except Exception as error:
+            self._note_trouble(error)
+            self._unclaimed = stamp.follows is not None  # the store could not send that message again
+            if not self._unclaimed:
+                postponed = Ending(Outcome.LOST, "Its worker could not reach the store, and put it back.")
+                self.spool.put(self.ticket.report(completions.NOT_STARTED, self.id, postponed))
+            return self._unclaimed
+        if self.firing is None and not is_foreign(self.dispatcher, stamp, self.task.name, self.id):
+            self._explain_refusal()
+        return self.firing is not None
+
+    def _explain_refusal(self) -> None:
+        try:
+            record = self.dispatcher.read(lambda tx: records.latest(tx, self.id))
+        except ChainsError:
+            record = None
+        if record and record.outcome == Outcome.CANCELLED:  # perhaps by a client, which tells Celery nothing
+            final_states.show(self.dispatcher.publisher, record, self.dispatcher.worker)
+        why = f"it has ended as {record.outcome}" if record else "another delivery has this attempt"
+        log(logging.INFO, f"Dropped a message of {self.task.name}[{self.id}]: {why}.")
+
+    def _adopt(self, by: Claimant) -> bool:
+        run = outcomes.plain_run(self.task, self.request, self.request["args"], self.request["kwargs"])
+        try:
+            adopted = self.dispatcher.commit(lambda tx: attempts.adopt(tx, self.id, run, by))[0]
+        except Exception as error:
+            self._note_trouble(error)
+            self._unadopted = run
+            self.context.scheduled_at, self.context.attempt = datetime.now(UTC), run.retries + 1
+            return True
+        if isinstance(adopted, FiringRow):
+            self.firing = adopted
+        elif not adopted:
+            log(
+                logging.INFO,
+                f"Dropped a redelivery of {self.task.name}[{self.id}]: it has been run again already.",
+            )
+        return bool(adopted)
+
+    def _note_trouble(self, error: BaseException) -> None:
+        if not isinstance(error, ChainsError | SoftTimeLimitExceeded):  # the dispatcher has logged an outage
+            log(logging.ERROR, f"The store failed on {self.task.name}[{self.id}]: {error_text(error)}")
+
+    @property
+    def is_firing(self) -> bool:
+        return bool(self.firing or self._unadopted or self._unclaimed)
+
+    def objection(self, vetoes: list[Callable[[Context], object]]) -> Ending | None:
+        """A reason not to run the task after all."""
+        if self._stop_reason is not None:
+            return Ending(Outcome.CANCELLED, self._stop_reason)
+        for veto in vetoes if self.context.attempt == 1 else ():
+            try:
+                reason = veto(self.context)
+            except Exception as error:  # an error is never permission
+                return Ending(Outcome.VETOED, f"A veto raised {error_text(error)}")
+            if reason:
+                return Ending(Outcome.VETOED, as_reason(reason) if isinstance(reason, str) else "A veto said no.")
+        return None
+
+    def why_stop(self) -> str | None:
+        if self._stop_reason is None and self.firing and time.monotonic() - self._asked_at >= _ASK_EVERY:
+            self._asked_at = time.monotonic()
+            try:
+                self._stop_reason = self.dispatcher.read(
+                    lambda tx: attempts.asked_to_stop(tx, self.id, self.ticket.token)
+                )
+            except ChainsError:
+                return None
+        return self._stop_reason
+
+    def resend_self(self, send: Callable[..., Any], name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+        """The task is sending a message with its own id: a retry, or its replacement.
+
+        The store keeps it instead, and sends it once this attempt has ended and it is due.
+        """
+        kind = completions.HANDED_ON
+        if self._carries_on and self._carries_on[0] == kind:
+            pass
+        elif self.ticket.stamp is None:
+            kind = completions.LET_GO
+        elif message := outcomes.message_to_resend(name, args, kwargs, options):
+            self._carries_on = completions.RETRY, message, self._delay(options)
+            return self.runtime.app.AsyncResult(self.id)
+        else:
+            options["headers"] = {**(options.get("headers") or {}), HEADER: self._stamp_for_next()}
+        result = send(name, args, kwargs, **options)
+        self._carries_on = kind, None, 0
+        return result
+
+    def _delay(self, options: Mapping[str, Any]) -> int:
+        if options.get("countdown"):
+            return max(0, int(options["countdown"] * SECOND))
+        if eta := options.get("eta"):
+            eta = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
+            now = self.runtime.database.context.local_time()
+            return max(0, micros(maybe_make_aware(eta, self.runtime.app.timezone)) - now)
+        return 0
+
+    def _stamp_for_next(self) -> str:
+        database = self.runtime.database
+        store = self.ticket.stamp.store if self.ticket.stamp else str(database.identity)
+        return Stamp(store, database.label, self._number + 1, follows=self.id).to_json()
+
+    @property
+    def _number(self) -> int:
+        return self.firing.attempt if self.firing else self.ticket.stamp.attempt if self.ticket.stamp else 0
+
+    def replace_with(self, signature: Any) -> None:
+        """Celery must carry a canvas, and whatever replaces a plain run. Its steps are marked as this firing's."""
+        if (signature.get("subtask_type") or self.ticket.stamp is None) and (self.firing or self._unclaimed):
+            signature.stamp(Following(self._stamp_for_next()))
+            self._carries_on = completions.HANDED_ON, None, 0
+        elif self.ticket.stamp is None:
+            self._carries_on = completions.LET_GO, None, 0
+
+    def on_end(self, state: str | None, value: Any) -> None:
+        """From `task_postrun`. No state means that the task was torn down, which is for its worker to report."""
+        if state is not None and self._last_word is None:
+            self._last_word = state, value
+        self.conclude()
+
+    def conclude(self) -> None:
+        """Report, unless that is done. A soft time limit may have broken off an earlier call."""
+        if self._reported or not (self._last_word or self._carries_on):
+            return
+        state, value = self._last_word or (states.RETRY, None)
+        if state != states.SUCCESS and self.spool.has(self.ticket.token, completions.REVOKED):
+            return  # the failure is only the signal that terminated it
+        if self._carries_on and self._carries_on[0] == completions.HANDED_ON and state == states.FAILURE:
+            self._carries_on = None  # its replacement could not be sent
+        if state == states.REJECTED and getattr(value, "requeue", False) and not self._carries_on:
+            if self.ticket.stamp:
+                self._carries_on = completions.RETRY, None, SECOND
+            elif self.task.acks_late:
+                self._carries_on = completions.LET_GO, None, 0
+        if self._carries_on:
+            cause = error_text(value) if isinstance(value, BaseException) else "the task asked for it"
+            why = f"Attempt {self._number} gave way to another: {cause}"
+            self.report(Ending(Outcome.CANCELLED, why), *self._carries_on)
+            return
+        self.report(outcomes.ending_of(state, value))
+        if (step_of := self.ticket.step_of) and state != states.SUCCESS:
+            self.record(step_failure(self.ticket, step_of, outcomes.ending_of(state, value)))
+
+    def report(self, ending: Ending, kind: str = completions.ENDED, message: str | None = None, delay: int = 0) -> None:
+        if self.is_firing:
+            if self._unadopted:
+                self._unadopted.age = int((time.monotonic() - self._began) * SECOND)
+            ending = outcomes.with_payload(ending, self.context.payload)
+            report = self.ticket.report(kind, self.id, ending, next_message=message, delay=delay)
+            report.trigger_id = self.firing.trigger_id if self.firing else None
+            report.plain, report.unclaimed = self._unadopted, self._unclaimed
+            self.record(report)
+        self._reported = True
+
+    def record(self, report: Report) -> None:
+        """If the store cannot have the report now, the main process gets it, and the pool slot is free."""
+        # A hard time limit may end this process while it waits for the store.
+        limited = self.task.time_limit or (self.request.get("timelimit") or [None])[0] or self.ticket.desk.time_limit
+        spooled = self.spool.put(report) if limited else None
+        try:
+            counted, tx = self.dispatcher.commit(lambda tx: completions.record(tx, report))
+        except BaseException as error:
+            spooled = spooled or self.spool.put(report)
+            if not isinstance(error, Exception):
+                raise
+            self._note_trouble(error)
+            return
+        self.committed.append(tx)
+        if spooled:
+            spooled.unlink(missing_ok=True)
+        elif not counted and report.kind == completions.ENDED:
+            log(
+                logging.WARNING,
+                f"The outcome of {self.task.name}[{self.id}] does not count: the firing is no longer this attempt's.",
+            )
+
+
+def is_foreign(dispatcher: Dispatcher, stamp: Stamp, task: str, id: str) -> bool:
+    database = dispatcher.runtime.database
+    if database.identity in (None, stamp.store):
+        return False
+    log(
+        logging.ERROR,
+        f"{task}[{id}] was not run: it was fired from the store {stamp.where} ({stamp.store}), but this worker "
+        f"reports to {database.label} ({database.identity}). Give every node the same chains_store_url and "
+        "chains_table_prefix, or give each store queues of its own.",
+    )
+    return True

@@ -1,0 +1,138 @@
+"""The gate stands in front of Celery's tracer, so a delivery that it turns away leaves no trace.
+
+A hook inside the tracer would come too late: `task_prerun` and `track_started` would have spoken by then,
+over the state of the real run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import signals, states
+from celery.app.trace import TraceInfo, trace_ok_t
+from celery.exceptions import Ignore
+
+from beatstore.errors import StoreUnavailable
+from celery_chains import context
+from celery_chains.dispatcher import Dispatcher
+from celery_chains.publisher import HEADER
+from celery_chains.runtime import Runtime, runtime_of, runtimes
+from celery_chains.worker.attempt import Attempt
+from celery_chains.worker.spool import Spool
+from celery_chains.worker.tickets import TICKET, Ticket
+
+_running: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("celery_chains.attempt", default=None)
+#: By worker node and process id: the dispatcher and the spool that the process uses.
+stations: dict[tuple[str, int], tuple[Dispatcher, Spool]] = {}
+
+
+class Gate:
+    def __init__(self, task: Any, trace: Callable[..., Any]) -> None:
+        self.task, self.trace = task, trace
+
+    def __call__(self, id: str, args: Any, kwargs: Any, request: Any = None) -> Any:
+        if not request or (ticket := request.get(TICKET)) is None:
+            return self.trace(id, args, kwargs, request)
+        # Celery would copy our headers into every message that the task makes from its request.
+        request = {name: value for name, value in request.items() if name not in (TICKET, HEADER)}
+        dispatcher, spool = _station(runtime_of(self.task.app), ticket, request["hostname"])
+        with spool.holding(ticket.token):
+            return run(Attempt(dispatcher, spool, ticket, self.task, request), self.trace)
+
+
+def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
+    if not attempt.claim():
+        return _ignored()
+    outer = _running.set(attempt), context.active.set(attempt.context)
+    try:
+        if objection := attempt.objection(_vetoes(attempt.runtime)):
+            attempt.report(objection)
+            return _ignored()
+        request = attempt.request
+        traced = trace(attempt.id, request["args"], request["kwargs"], request)
+        if traced.info is None:  # Celery's own deduplication returns without a signal
+            attempt.on_end(states.SUCCESS, traced.retval)
+        return traced
+    finally:
+        _running.reset(outer[0])
+        context.active.reset(outer[1])
+        attempt.conclude()
+        # Not before: Celery would take whatever is sent while the task is current for the task's own child.
+        for tx in attempt.committed:
+            with contextlib.suppress(StoreUnavailable):
+                attempt.dispatcher.follow_up(tx)
+
+
+def _ignored() -> Any:
+    try:
+        raise Ignore
+    except Ignore as error:
+        return trace_ok_t(ExceptionInfo(internal=True), TraceInfo(states.IGNORED, error), None, None)
+
+
+def _vetoes(runtime: Runtime) -> list[Any]:
+    if runtime.has_client:
+        return runtime.vetoes
+    # A spawned pool process runs a copy of the app, beside the one that its modules made.
+    return [veto for other in runtimes if other.name == runtime.name for veto in other.vetoes]
+
+
+def _station(runtime: Runtime, ticket: Ticket, worker: str) -> tuple[Dispatcher, Spool]:
+    place = ticket.desk.node, os.getpid()
+    if place not in stations:
+        stations[place] = Dispatcher(runtime, worker), Spool(Path(ticket.desk.spool), ticket.desk.pid)
+    return stations[place]
+
+
+def guard(task: Any) -> None:
+    """Celery builds a task's tracer anew in each pool process, and whenever the worker reconnects."""
+    if task.__trace__ is not None and not isinstance(task.__trace__, Gate):
+        task.__trace__ = Gate(task, task.__trace__)
+
+
+def intercept(app: Any) -> None:
+    """Let a running attempt see the messages that its task sends under its own id."""
+    if "send_task" in vars(app):
+        return
+
+    def usual(*args: Any, **options: Any) -> Any:
+        return type(app).send_task(app, *args, **options)  # looked up late, since tracing tools patch it
+
+    def send_task(name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        attempt = _running.get()
+        if attempt is not None and not more and options.get("task_id") == attempt.id:
+            return attempt.resend_self(usual, name, args, kwargs, options)
+        return usual(name, args, kwargs, *more, **options)
+
+    app.send_task = send_task
+    for task in app.tasks.values():
+        if "on_replace" not in vars(task):
+            task.on_replace = functools.partial(_on_replace, task.on_replace)
+
+
+def _on_replace(usual: Callable[[Any], Any], signature: Any) -> Any:
+    if (attempt := _running.get()) is not None and not attempt.task.request.is_eager:
+        attempt.replace_with(signature)
+    return usual(signature)
+
+
+def install_in_pool_process(app: Any) -> None:
+    app = runtime_of(app).app
+    intercept(app)
+    for task in app.tasks.values():
+        guard(task)
+    signals.worker_process_shutdown.connect(_mark_before_exit, dispatch_uid="celery_chains")
+
+
+def _mark_before_exit(**_: Any) -> None:
+    for (_node, pid), (dispatcher, _spool) in list(stations.items()):
+        if pid == os.getpid():
+            with contextlib.suppress(StoreUnavailable):
+                dispatcher.mark_sent()

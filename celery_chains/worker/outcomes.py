@@ -1,0 +1,79 @@
+"""What Celery's last word on a task means for its firing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from celery import states
+from celery.app.task import Context as Request
+
+from beatstore.attempts import PlainRun
+from beatstore.errors import InvalidTrigger
+from beatstore.model import Outcome
+from beatstore.records import Ending
+from beatstore.text import as_reason, error_text
+from celery_chains import codec
+from celery_chains.context import Cancelled
+from celery_chains.messages import Call, plain_options
+from celery_chains.publisher import HEADER
+from celery_chains.worker.tickets import TICKET
+
+_NOT_OPTIONS = ("task_id", "producer", "connection", "router", "result_cls", "task_type", "eta", "countdown")
+
+
+def ending_of(state: str, value: Any) -> Ending:
+    if state == states.SUCCESS:
+        result, result_error = (None, None) if value is None else codec.try_dumps(value, "The result")
+        return Ending(Outcome.SUCCEEDED, result=result, result_error=result_error)
+    if state == states.IGNORED:
+        name = "Cancelled" if isinstance(value, Cancelled) else "Ignore"
+        return Ending(Outcome.CANCELLED, as_reason(f"The task raised {name}: {value}".removesuffix(": ")))
+    if state == states.REJECTED:
+        return Ending(Outcome.FAILED, as_reason(f"The task rejected its message: {value.reason}"))
+    if state == states.RETRY:
+        return Ending(Outcome.FAILED, "The task raised Retry, but sent no retry.")
+    return Ending(Outcome.FAILED, error_text(getattr(value, "exc", None) or value))
+
+
+def with_payload(ending: Ending, payload: Any) -> Ending:
+    if isinstance(payload, dict):
+        ending.payload, ending.payload_error = codec.try_dumps(payload, "The payload") if payload else ("{}", None)
+    else:
+        ending.payload_error = f"The payload must be a dict, not {type(payload).__name__}."
+    return ending
+
+
+def without_our_headers(options: Mapping[str, Any]) -> dict[str, Any]:
+    headers = {name: value for name, value in (options.get("headers") or {}).items() if name not in (HEADER, TICKET)}
+    return {**options, "headers": headers}
+
+
+def message_to_resend(name: str, args: Any, kwargs: Any, options: Mapping[str, Any]) -> str | None:
+    """The arguments of `send_task` as stored text, if they can be."""
+    kept = {name: value for name, value in without_our_headers(options).items() if name not in _NOT_OPTIONS}
+    stamps = {name: kept.get(name) for name in kept.get("stamped_headers") or ()}
+    try:
+        return Call(name, None, list(args or ()), dict(kwargs or {}), plain_options(kept) | stamps).to_json(task=name)
+    except InvalidTrigger:
+        return None
+
+
+def plain_run(task: Any, request: Mapping[str, Any], args: Any, kwargs: Any) -> PlainRun:
+    delivery = request.get("delivery_info") or {}
+    route = {"queue": delivery["routing_key"]} if delivery.get("routing_key") and not delivery.get("exchange") else {}
+    message, _ = codec.try_dumps({"args": args, "kwargs": kwargs, "options": route}, "The arguments")
+    again = None
+    if task.acks_late:
+        call = task.signature_from_request(Request(dict(request), args=args, kwargs=kwargs))
+        again = message_to_resend(task.name, args, kwargs, call.options)
+    parent_id, root_id = (id and str(id)[:255] for id in (request.get("parent_id"), request.get("root_id")))
+    return PlainRun(
+        task.name,
+        message,
+        again,
+        request.get("retries") or 0,
+        bool(delivery.get("redelivered")),
+        parent_id,
+        root_id,
+    )

@@ -1,0 +1,180 @@
+"""In the worker's main process: tickets for the messages that arrive, and reports that only it can make."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from celery import signals
+from celery.exceptions import InvalidTaskError
+from celery.utils.imports import symbol_by_name
+from celery.worker import state
+from kombu.exceptions import ContentDisallowed, DecodeError
+
+from beatstore import attempts, completions, recovery
+from beatstore.errors import ChainsError
+from beatstore.model import Outcome
+from beatstore.records import Ending
+from beatstore.text import error_text
+from celery_chains.announcing import log
+from celery_chains.publisher import HEADER, Stamp
+from celery_chains.worker import gate, outcomes, tickets
+from celery_chains.worker.attempt import is_foreign
+from celery_chains.worker.tickets import TICKET, Ticket
+
+if TYPE_CHECKING:
+    from celery.worker.request import Request
+
+    from celery_chains.worker.worker_node import WorkerNode
+else:
+    Request = object
+
+
+class _Ticketed(Request):
+    """Mixed into each task's own Request class."""
+
+    reception: Reception
+    ticket: Ticket | None = None
+
+    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(message, *args, **kwargs)
+        self.reception.node.deliveries.add(self)
+        self.issue_ticket()
+
+    def issue_ticket(self) -> None:
+        node = self.reception.node
+        self.ticket = tickets.issue(node.desk, self.id, self.type, self.message.headers or {}, node.linked)
+        if self.ticket is not None:
+            self.request_dict[TICKET] = self.ticket
+            gate.guard(self.task)
+            node.watch(self.ticket.stamp)
+        else:
+            self.request_dict.pop(TICKET, None)
+
+    def report(self, kind: str, ending: Ending) -> None:
+        if self.ticket is not None:
+            self.reception.report(self.ticket, self.task, self.request_dict, kind, ending)
+
+    def revoked(self) -> bool:
+        stamp = self.ticket and self.ticket.stamp
+        doomed = stamp and (self.id in state.revoked or (self.expires and self.expires < datetime.now(UTC)))
+        # Celery would mark the id as revoked in the result backend and in Flower, over the real run.
+        if stamp and doomed and not self._already_revoked and not self.reception.is_wanted(self.id, stamp):  # type: ignore[attr-defined]
+            self.acknowledge()
+            state.reserved_requests.discard(self)
+            return True
+        return super().revoked()
+
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        if self.time_start and str(self.worker_pid) != str(self.reception.node.desk.pid):
+            self.report(completions.REVOKED, Ending(Outcome.CANCELLED, "It was terminated."))  # before it can fail
+        super().terminate(pool, signal)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if not soft and state.should_terminate is None:
+            requeued = self.task.acks_late and not getattr(
+                self.task, "acks_on_timeout", self.task.acks_on_failure_or_timeout
+            )
+            again = completions.RETRY if self.ticket and self.ticket.stamp else completions.LET_GO
+            ending = Ending(Outcome.FAILED, f"TimeLimitExceeded: it ran past its time limit of {timeout} s.")
+            self.report(again if requeued else completions.ENDED, ending)
+        super().on_timeout(soft, timeout)
+
+
+class Reception:
+    def __init__(self, node: WorkerNode) -> None:
+        self.node = node
+        self._undo: list[Callable[[], object]] = []
+
+    def install(self) -> None:
+        app, classes = self.node.runtime.app, {}
+        gate.intercept(app)
+        for task in app.tasks.values():
+            base = symbol_by_name(task.Request)
+            if base not in classes:
+                classes[base] = type(base.__name__, (_Ticketed, base), {"reception": self})
+            self._replace(task, "Request", classes[base])
+            self._replace(task, "start_strategy", self._strategy_of(task.start_strategy))
+        signals.task_revoked.connect(self.on_revoked)
+        signals.task_unknown.connect(self.on_unknown)
+
+    def _replace(self, task: Any, name: str, value: Any) -> None:
+        before = getattr(task, name)
+        self._undo.append(lambda: setattr(task, name, before))
+        setattr(task, name, value)
+
+    def uninstall(self) -> None:
+        signals.task_revoked.disconnect(self.on_revoked)
+        signals.task_unknown.disconnect(self.on_unknown)
+        while self._undo:
+            self._undo.pop()()
+
+    def _strategy_of(self, start_strategy: Callable[..., Any]) -> Callable[..., Any]:
+        def start(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+            usual = start_strategy(*args, **kwargs)
+
+            def handle(message: Any, body: Any, ack: Any, reject: Any, *more: Any, **options: Any) -> Any:
+                if HEADER in (message.headers or ()) and self._turns_away(message):
+                    return ack(logging.getLogger("celery_chains"), self.node.worker.consumer.connection_errors)
+                try:
+                    return usual(message, body, ack, reject, *more, **options)
+                except (InvalidTaskError, ContentDisallowed, DecodeError) as error:
+                    self.refuse(message, f"Workers cannot read its message: {error_text(error)}")
+                    raise
+
+            return handle
+
+        return start
+
+    def _turns_away(self, message: Any) -> bool:
+        """A duplicate that is known for one before Celery has seen it causes no event and displaces no twin."""
+        stamp, id, task = (
+            Stamp.from_json(message.headers[HEADER]),
+            _id_of(message),
+            message.headers.get("task"),
+        )
+        if stamp is None:
+            return False
+        if is_foreign(self.node.dispatcher, stamp, task, id):
+            return True
+        suspect = stamp.again or (message.delivery_info or {}).get("redelivered") or id in state.requests
+        if suspect and not self.is_wanted(id, stamp):
+            log(logging.INFO, f"Dropped a message of {task}[{id}]: another delivery has had this attempt.")
+            return True
+        return False
+
+    def is_wanted(self, id: str, stamp: Stamp) -> bool:
+        """True if the store cannot tell: the gate has the last word."""
+        try:
+            return stamp.follows is not None or self.node.dispatcher.read(
+                lambda tx: attempts.is_wanted(tx, id, stamp.attempt)
+            )
+        except ChainsError:
+            return True
+
+    def report(self, ticket: Ticket, task: Any, request: dict[str, Any], kind: str, ending: Ending) -> None:
+        if ticket.stamp or ticket.plain:
+            plain = outcomes.plain_run(task, request, request["args"], request["kwargs"]) if ticket.plain else None
+            unclaimed = bool(ticket.stamp and ticket.stamp.follows)
+            self.node.hand_in(ticket.report(kind, request["id"], ending, plain=plain, unclaimed=unclaimed))
+        if ticket.step_of and kind in (completions.ENDED, completions.REVOKED):
+            self.node.hand_in(tickets.step_failure(ticket, ticket.step_of, ending))
+
+    def on_revoked(self, sender: Any, request: Any, terminated: bool, expired: bool, **_: Any) -> None:
+        if isinstance(ticket := getattr(request, TICKET, None), Ticket):
+            reason = recovery.EXPIRED if expired else f"It was {'terminated' if terminated else 'revoked'}."
+            self.report(ticket, sender, vars(request), completions.REVOKED, Ending(Outcome.CANCELLED, reason))
+
+    def on_unknown(self, message: Any, name: str, **_: Any) -> None:
+        self.refuse(message, tickets.unknown_task(name))
+
+    def refuse(self, message: Any, reason: str) -> None:
+        id, node = _id_of(message), self.node
+        if ticket := tickets.issue(node.desk, id, "", message.headers or {}, ()):
+            node.hand_in(tickets.refusal(ticket, id, reason, node.runtime.settings.resend_after))
+
+
+def _id_of(message: Any) -> str:
+    return str((message.headers or {}).get("id") or message.properties.get("correlation_id"))

@@ -1,0 +1,168 @@
+"""A worker as a node: it records what its pool could not, and notices attempts that ended without a word."""
+
+from __future__ import annotations
+
+import functools
+import json
+import logging
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+from celery.worker import state
+
+from beatstore import completions, links, nodes, polling, recovery, resending
+from beatstore.completions import Report
+from beatstore.errors import StoreUnavailable
+from beatstore.model import micros
+from beatstore.rows import TERMINATE
+from beatstore.text import error_text
+from beatstore.transaction import Tx
+from celery_chains.announcing import log
+from celery_chains.dispatcher import Dispatcher
+from celery_chains.node import Node
+from celery_chains.publisher import Stamp
+from celery_chains.runtime import runtime_of
+from celery_chains.worker import gate
+from celery_chains.worker.spool import Spool
+from celery_chains.worker.tickets import Desk
+
+_STEP = 200
+
+
+class WorkerNode(Node):
+    def __init__(self, worker: Any) -> None:
+        self.worker = worker
+        runtime = runtime_of(worker.app)
+        super().__init__(Dispatcher(runtime, worker.hostname), "worker", worker.hostname, self._queues())
+        self.spool = Spool.create(runtime.database)
+        self.desk = Desk(self.row.id, str(self.spool.folder), os.getpid(), worker.time_limit)
+        gate.stations[self.row.id, os.getpid()] = self.dispatcher, self.spool
+        self.linked = frozenset(link.parent for link in self.links)
+        #: Every request that Celery still has, to be given a ticket if its task gains a link meanwhile.
+        self.deliveries: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._leftovers = self.spool.left_by_others()
+        self._reached: dict[tuple[str, int], int] = {}
+        self._watching = False
+        self._missing: set[str] = set()
+        self._terminated: set[str] = set()
+        self._foreign: set[str] = set()
+        self._unrecordable: set[Path] = set()
+
+    def _queues(self) -> list[str]:
+        return sorted(self.worker.app.amqp.queues.consume_from)
+
+    def join(self) -> None:
+        super().join()
+        self._relink(self.dispatcher.read(links.linked_tasks))
+
+    def watch(self, stamp: Stamp | None) -> None:
+        self._watching = True
+        if stamp and stamp.queue:
+            lane = stamp.queue, stamp.priority
+            self._reached[lane] = max(stamp.taken_at, self._reached.get(lane, 0))
+
+    def hand_in(self, report: Report) -> None:
+        """Celery's own loop must not wait for the store."""
+        if not self.spool.has(report.token, report.kind):  # what the task itself said comes first
+            self.spool.put(report)
+        self.wake()
+
+    def _requests(self) -> list[Any]:
+        # Copied in one step, since the main thread changes the set meanwhile.
+        return [request for held in list(self.deliveries.data) if (request := held()) is not None]  # type: ignore[attr-defined]
+
+    def _relink(self, linked: frozenset[str]) -> None:
+        gained, self.linked = linked - self.linked, linked
+        for request in self._requests() if gained else ():
+            if request.type in gained and request.ticket is None and not request.time_start:
+                request.issue_ticket()
+
+    def on_heartbeat(self, tx: Tx) -> None:
+        self._relink(links.linked_tasks(tx))
+        waiting = [
+            request.id
+            for request in self._requests()
+            if request.ticket and request.ticket.stamp and not request.time_start and not request.acknowledged
+            if request in state.reserved_requests or request.eta or request.task.rate_limit
+        ]
+        resending.vouch(tx, waiting, micros(self.runtime.settings.resend_after), self.upkeep.grace)
+        reached, self._reached = self._reached, {}
+        for (queue, priority), taken_at in sorted(reached.items()):
+            nodes.reach(tx, queue, priority, taken_at)
+        if (queues := json.dumps(self._queues())) != self.row.queues:
+            nodes.serve(tx, self.row.id, json.loads(queues))
+            self.row.queues = queues
+        self.spool.keep_fresh()
+
+    def on_pulse(self) -> None:
+        self._record_spooled()
+        if self._watching:
+            self._watching = any(request.ticket for request in self._requests())
+            try:
+                self._watching |= self._check_attempts()
+            except BaseException:
+                self._watching = True
+                raise
+        # Retries and what a dead process left unsent go out even while beat is down.
+        due = self.dispatcher.read(lambda tx: polling.due(tx, self.row.app, 0, _STEP + len(self._foreign), False))
+        self._foreign.intersection_update(due.firings)
+        if ours := [id for id in due.firings if id not in self._foreign]:
+            self._foreign.update(self.dispatcher.send_due(ours))
+            if len(ours) >= _STEP and not self.dispatcher.publisher.resting:
+                self.wake()
+
+    def _record_spooled(self, limit: int | None = _STEP) -> None:
+        self._leftovers = [path for path in self._leftovers if path.exists()]
+        paths = sorted([*self._leftovers, *self.spool.waiting()], key=lambda path: path in self._unrecordable)
+        for path in paths[:limit]:
+            try:
+                report = Report.from_json(path.read_text())
+                _, tx = self.dispatcher.commit(functools.partial(completions.record, report=report))
+            except FileNotFoundError:
+                continue
+            except Exception as error:
+                if path not in self._unrecordable and not isinstance(error, StoreUnavailable):
+                    log(
+                        logging.ERROR,
+                        f"The report {path} could not be recorded, and is kept: {error_text(error)}",
+                    )
+                self._unrecordable.add(path)  # it goes to the back, in case it alone is waiting for a lock
+                if isinstance(error, StoreUnavailable):
+                    raise
+                continue
+            path.unlink(missing_ok=True)
+            self._unrecordable.discard(path)
+            self.dispatcher.follow_up(tx)
+        if limit and len(paths) - len(self._unrecordable) > limit:
+            self.wake()
+
+    def _check_attempts(self, last_time: bool = False) -> bool:
+        """Compare what the store thinks this worker runs with what it does. Returns whether there is any."""
+        why = f"Its {'worker' if last_time else 'process on'} {self.row.name} ended without a word from it."
+        claimed = self.dispatcher.read(lambda tx: recovery.running_on(tx, self.row.id, why))
+        # In this order: an attempt is held from before its claim until its report is recorded or spooled.
+        alive = self.spool.held() | {path.name.partition(".")[0] for path in self.spool.waiting()}
+        missing = {death.token for death, _ in claimed} - alive
+        for death, asked in claimed:
+            if death.token in missing and (last_time or death.token in self._missing):
+                self.dispatcher.run(functools.partial(completions.record, report=death))
+            elif asked == TERMINATE and death.token not in self._terminated and not last_time:
+                self.worker.app.control.revoke(death.id, terminate=True, destination=[self.worker.hostname])
+        self._missing = missing
+        self._terminated = {death.token for death, asked in claimed if asked == TERMINATE}
+        return bool(claimed)
+
+    def shut_down(self) -> None:
+        """After the pool has stopped. A node that cannot account for its attempts is left to fall silent."""
+        self.stop()
+        settled = self.attempt(lambda: self._record_spooled(None)) and self.attempt(lambda: self._check_attempts(True))
+        if settled and not self.spool.held():
+            self.leave()
+            self.spool.remove_if_empty()
+        elif waiting := self.spool.waiting():
+            log(
+                logging.WARNING,
+                f"{len(waiting)} report(s) wait in {self.spool.folder} for the next worker on this host.",
+            )
