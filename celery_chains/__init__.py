@@ -1,0 +1,102 @@
+"""Durable schedules, continuations and batches for Celery, kept in SQL.
+
+Every `celery` command imports this package, so each name is loaded only when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from beatstore.errors import (
+        AlreadyExists,
+        ChainsError,
+        InvalidSchedule,
+        InvalidSettings,
+        InvalidTrigger,
+        NotFound,
+        ParentNotFound,
+        SchemaMismatch,
+        StoreUnavailable,
+    )
+    from beatstore.model import Key, Misfire, On, Outcome, Overlap, State
+    from beatstore.schedules import Calendar, CalendarInterval, Cron, DailyInterval, Every, RRule
+    from celery_chains.beat.scheduler import Scheduler
+    from celery_chains.client import Chains
+    from celery_chains.context import Cancelled, Context, Parent, current
+    from celery_chains.decorators import continues_after, scheduled
+    from celery_chains.handles import Batch, Job
+    from celery_chains.schedules import preview
+    from celery_chains.trigger import Trigger
+    from celery_chains.views import Firing, MisfireRecord, Progress, Record, TriggerInfo
+
+_EXPORTS = {
+    "beatstore.errors": (
+        "AlreadyExists ChainsError InvalidSchedule InvalidSettings InvalidTrigger NotFound ParentNotFound "
+        "SchemaMismatch StoreUnavailable"
+    ),
+    "beatstore.model": "Key Misfire On Outcome Overlap State",
+    "beatstore.schedules": "Calendar CalendarInterval Cron DailyInterval Every RRule",
+    "celery_chains.beat.scheduler": "Scheduler",
+    "celery_chains.client": "Chains",
+    "celery_chains.context": "Cancelled Context Parent current",
+    "celery_chains.decorators": "continues_after scheduled",
+    "celery_chains.handles": "Batch Job",
+    "celery_chains.schedules": "preview",
+    "celery_chains.trigger": "Trigger",
+    "celery_chains.views": "Firing MisfireRecord Progress Record TriggerInfo",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+__all__ = [
+    "AlreadyExists",
+    "Batch",
+    "Calendar",
+    "CalendarInterval",
+    "Cancelled",
+    "Chains",
+    "ChainsError",
+    "Context",
+    "Cron",
+    "DailyInterval",
+    "Every",
+    "Firing",
+    "InvalidSchedule",
+    "InvalidSettings",
+    "InvalidTrigger",
+    "Job",
+    "Key",
+    "Misfire",
+    "MisfireRecord",
+    "NotFound",
+    "On",
+    "Outcome",
+    "Overlap",
+    "Parent",
+    "ParentNotFound",
+    "Progress",
+    "RRule",
+    "Record",
+    "Scheduler",
+    "SchemaMismatch",
+    "State",
+    "StoreUnavailable",
+    "Trigger",
+    "TriggerInfo",
+    "continues_after",
+    "current",
+    "preview",
+    "scheduled",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name == "signals":
+            return import_module("celery_chains.signals")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'celery_chains' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__():
+        return __all__

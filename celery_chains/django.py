@@ -1,0 +1,93 @@
+"""Django's database as the store, and its transactions as ours."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, connections, transaction
+
+from beatstore.borrowed import Loan
+from beatstore.database import build_url
+from beatstore.dialects import Values
+from beatstore.errors import InvalidSettings
+
+# Options that Django acts on itself, or that no URL can carry.
+_DJANGO_OPTIONS = {"assume_role", "isolation_level", "pool", "server_side_binding", "init_command"}
+_memos: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def store_url() -> str:
+    """The URL of `DATABASES["default"]`, for the driver that Django uses."""
+    connection = connections[DEFAULT_DB_ALIAS]
+    given = connection.settings_dict
+    if connection.vendor == "sqlite":
+        return build_url("sqlite", database=str(given["NAME"]))
+    if connection.vendor not in ("postgresql", "mysql"):
+        raise InvalidSettings(f"The store cannot be kept in {connection.vendor}. Use PostgreSQL, MySQL or SQLite.")
+    options = {name: value for name, value in given["OPTIONS"].items() if name not in _DJANGO_OPTIONS}
+    if isinstance(tls := options.pop("ssl", None), dict):
+        options |= {f"ssl_{name}": value for name, value in tls.items()}
+    if role := given["OPTIONS"].get("assume_role"):
+        options["options"] = f"{options.get('options', '')} -c role={role}".strip()
+    query = {name: str(value) for name, value in options.items() if isinstance(value, str | int | float)}
+    host = given["HOST"] or None
+    if host and host.startswith("/"):
+        query["host" if connection.vendor == "postgresql" else "unix_socket"], host = host, None
+    return build_url(
+        f"{connection.vendor}+{connection.Database.__name__.lower()}",
+        username=given["USER"] or None,
+        password=given["PASSWORD"] or None,
+        host=host,
+        port=int(given["PORT"]) if given["PORT"] else None,
+        database=given["NAME"] or None,
+        query=query,
+    )
+
+
+class _DjangoLoan:
+    paramstyle = "format"
+
+    def __init__(self, connection: Any, cursor: Any) -> None:
+        self.cursor = cursor
+        self.dialect_name: str = connection.vendor
+        self.label = f"Django's database {connection.alias!r} ({connection.settings_dict['NAME']})"
+        self.memo = _memos.setdefault(connection, {}).setdefault(connection.settings_dict["NAME"], {})
+
+    def query(self, sql: str, parameters: Sequence[Any]) -> Sequence[Any]:
+        self.cursor.execute(sql, parameters)
+        return self.cursor.fetchall()  # type: ignore[no-any-return]
+
+    def execute(self, sql: str, parameters: Values) -> int:
+        if len(parameters) == 1:
+            self.cursor.execute(sql, parameters[0])
+        else:
+            self.cursor.executemany(sql, parameters)
+        return int(self.cursor.rowcount)
+
+
+class DjangoLender:
+    def __init__(self, given: Any) -> None:
+        self.alias: str = given.alias  # each thread has a connection of its own
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Loan]:
+        connection = connections[self.alias]
+        inside = connection.in_atomic_block
+        with (
+            contextlib.nullcontext() if inside else transaction.atomic(self.alias),
+            connection.cursor() as cursor,
+        ):
+            yield _DjangoLoan(connection, cursor)
+
+    def after_commit(self, callback: Callable[[], None]) -> None:
+        if connections[self.alias].in_atomic_block:
+            transaction.on_commit(callback, self.alias)
+        else:
+            callback()
+
+    def transaction(self) -> object | None:
+        # Django's transaction is ambient, so whatever block is open is one that the caller will commit.
+        return self if connections[self.alias].in_atomic_block else None

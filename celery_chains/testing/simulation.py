@@ -1,0 +1,183 @@
+"""The real store code on a private database, with a clock that is moved by hand."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import tempfile
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, Self
+from unittest import mock
+
+from celery import _state
+from celery.backends.cache import CacheBackend
+
+from beatstore import declarations, polling
+from beatstore.database import Database
+from beatstore.model import SECOND, instant, micros, new_id
+from beatstore.rows import NodeRow
+from celery_chains import decorators
+from celery_chains.beat.engine import Engine
+from celery_chains.beat.scheduler import Scheduler
+from celery_chains.client import Chains
+from celery_chains.dispatcher import Dispatcher
+from celery_chains.messages import Call
+from celery_chains.runtime import runtime_of
+from celery_chains.settings import Settings
+from celery_chains.testing.broker import InlineProducer, InlinePublisher
+from celery_chains.testing.worker import InlineWorker
+from celery_chains.trigger import as_duration, as_instant
+from celery_chains.upkeep import Upkeep
+from celery_chains.worker import gate
+
+Duration = timedelta | float
+
+
+class Simulation:
+    """A context manager with no broker and no threads. The app's own `Chains` is pointed at it meanwhile.
+
+    To run it on another database than a throwaway SQLite file, give `store_url` and an unused `table_prefix`.
+    """
+
+    chains: Chains
+
+    def __init__(
+        self,
+        app: Any,
+        now: datetime | str | None = None,
+        *,
+        store_url: str | None = None,
+        table_prefix: str = "chains_",
+    ) -> None:
+        self._runtime = runtime_of(app)
+        self._now = micros(datetime.now(UTC).replace(microsecond=0) if now is None else as_instant(now, "now"))
+        self._store_url, self._table_prefix = store_url, table_prefix
+        self._cleanup = contextlib.ExitStack()
+
+    @property
+    def now(self) -> datetime:
+        return instant(self._now)
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as self._cleanup:
+            folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="chains-simulation-")))
+            self._borrow_app(folder)
+            self.chains = Chains(self._runtime.app)
+            publisher = InlinePublisher(self._runtime, self._producer)
+            self._beat = Dispatcher(self._runtime, publisher=publisher)
+            self._worker = InlineWorker(Dispatcher(self._runtime, publisher=publisher), folder)
+            self._node = NodeRow(new_id(), "scheduler", "simulation", self._runtime.name, 0)
+            self.restart()
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _borrow_app(self, folder: Path) -> None:
+        runtime, app, keep = self._runtime, self._runtime.app, self._cleanup.enter_context
+        app.loader.import_default_modules()
+        app.finalize()
+        settings = Settings.of(app)
+        database = Database(
+            self._store_url or f"sqlite:///{folder / 'store.sqlite3'}",
+            self._table_prefix,
+            durable=self._store_url is not None,
+            misfire_threshold=micros(settings.misfire_threshold),
+            clock=lambda: self._now,
+        )
+        self._cleanup.callback(database.close)
+        ours = {"settings": settings, "database": database, "pass_time": self._pass_time, "has_client": True}
+        keep(mock.patch.dict(vars(runtime), ours))
+        self._producer = InlineProducer(lambda: self._now)
+        backend = CacheBackend(app=app, backend="memory")
+        replaced = {
+            "now": lambda: self.now.astimezone(app.timezone),
+            "producer_or_acquire": lambda *_: contextlib.nullcontext(self._producer),
+            "_backend_cache": backend,
+        }
+        for name, value in replaced.items():
+            keep(mock.patch.object(app, name, value))
+        keep(mock.patch.dict(app.conf.changes, task_always_eager=False))
+        self._cleanup.callback(_state._set_current_app, _state._tls.current_app)  # type: ignore[attr-defined]
+        app.set_current()
+        gate.intercept(app)
+
+    def restart(self) -> None:
+        """Load the app's declarations again, as a restart of beat and the workers would."""
+        runtime = self._runtime
+        links = decorators.declared_links(runtime)
+        scheduler = Scheduler(runtime.app, lazy=True)
+        scheduler.merge_inplace(runtime.app.conf.beat_schedule)
+        self._engine = Engine(scheduler, self._beat, track_all=True)
+        self._node.started_at = self._now
+        self._beat.run(lambda tx: declarations.sync_links(tx, self._node, links, lambda link: True, starting=True))
+        self._engine.declarations.store(set(self._engine.collect(scheduler.last_runs())))
+        self._engine.declarations.retract(self._node)
+
+    def advance(self, duration: Duration = 0) -> None:
+        """Move the clock, running everything that falls due on the way, in order."""
+        self._run_until(self._now + micros(as_duration(duration, "duration")), with_scheduler=True)
+        upkeep = Upkeep(self._beat)
+        for _ in (*upkeep.sweep(), *upkeep.prune_now()):
+            self._run_until(self._now, with_scheduler=True)
+
+    def outage(self, duration: Duration) -> None:
+        """Move the clock with no scheduler running. Workers carry on; the next `advance` finds what was missed."""
+        self._run_until(self._now + micros(as_duration(duration, "duration")), with_scheduler=False)
+
+    def takes(self, task: Any, duration: Duration) -> None:
+        """Make the task's runs last this long on the clock. Its code still runs at the start of each.
+
+        A run that looked at `current().cancelled` stops when it is asked to; any other runs on.
+        """
+        self._worker.durations[Call.of(task, {}).name] = micros(as_duration(duration, "duration"))
+
+    def lose_next(self, task: Any) -> None:
+        """Kill the worker under the task's next run, before the task's own code has done anything."""
+        self._worker.losses[Call.of(task, {}).name] += 1
+
+    def _run_until(self, end: int, with_scheduler: bool) -> None:
+        while True:
+            while self._do_one_thing(with_scheduler):
+                pass
+            if self._now >= end:
+                return
+            self._now = min(end, self._next_event(with_scheduler) or end)
+
+    def _do_one_thing(self, with_scheduler: bool) -> bool:
+        if self._worker.finish_one():
+            return True
+        if request := self._producer.next_request():
+            self._worker.receive(request)
+            return True
+        if not with_scheduler:
+            ids = self._beat.read(lambda tx: polling.due(tx, self._runtime.name, 0, 500, False)).firings
+            return bool(ids) and len(self._worker.dispatcher.send_due(ids)) < len(ids)
+        self._engine.live.step()
+        if self._engine.idle:
+            return bool(self._producer.waiting) and self._producer.waiting[0][0] <= self._now
+        self._engine.step()
+        return True
+
+    def _next_event(self, with_scheduler: bool) -> int | None:
+        times = [
+            self._beat.read(lambda tx: polling.next_due(tx, with_scheduler)),
+            self._engine.live.next_at if with_scheduler else None,
+            self._producer.waiting[0][0] if self._producer.waiting else None,
+            *(attempt.ends_at for attempt in self._worker.running),
+        ]
+        return min((time for time in times if time is not None), default=None)
+
+    def _pass_time(self, limit: float) -> float:
+        """Lets `job.wait()` move the clock. Returns the seconds that have passed."""
+        if self._do_one_thing(with_scheduler=True):
+            self.advance(0)
+            return 0
+        upcoming = self._next_event(with_scheduler=True)
+        if upcoming is None and math.isinf(limit):
+            raise TimeoutError("Nothing is left to happen in the Simulation, so the wait would never end.")
+        seconds = limit if upcoming is None else min(limit, (upcoming - self._now) / SECOND)
+        self.advance(seconds)
+        return seconds

@@ -1,0 +1,104 @@
+"""What stands in for the workers in a Simulation. It runs each task inline, through the real gate."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import Counter
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from celery.app.trace import build_tracer
+
+from beatstore import attempts, completions, links, recovery
+from beatstore.completions import Report
+from beatstore.model import Outcome, micros, new_id
+from beatstore.records import Ending
+from beatstore.rows import TERMINATE
+from celery_chains.dispatcher import Dispatcher
+from celery_chains.publisher import HEADER
+from celery_chains.worker import gate, tickets
+from celery_chains.worker.attempt import Attempt
+from celery_chains.worker.spool import Spool
+
+
+class _TimedAttempt(Attempt):
+    """Its task runs at once, and its report waits until the clock has reached its end."""
+
+    ends_at = 0
+    listens = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.held_back: list[Report] = []
+
+    def why_stop(self) -> str | None:
+        self.listens = True
+        return (
+            self.dispatcher.read(lambda tx: attempts.asked_to_stop(tx, self.id, self.ticket.token))
+            if self.firing
+            else None
+        )
+
+    def record(self, report: Report) -> None:
+        self.held_back.append(report)
+
+
+class InlineWorker:
+    def __init__(self, dispatcher: Dispatcher, folder: Path) -> None:
+        self.dispatcher, self.runtime = dispatcher, dispatcher.runtime
+        self.clock = self.runtime.database.context.local_time
+        self.spool, self.desk = Spool(folder, os.getpid()), tickets.Desk(new_id(), str(folder), os.getpid())
+        self.durations: dict[str, int] = {}
+        self.losses: Counter[str] = Counter()
+        self.running: list[_TimedAttempt] = []
+
+    def receive(self, request: dict[str, Any]) -> None:
+        id, name, task = request["id"], request["task"], self.runtime.tasks.get(request["task"])
+        ticket = tickets.issue(self.desk, id, name, request, self.dispatcher.read(links.linked_tasks))
+        request.pop(HEADER, None)
+        if task is None:
+            if ticket:
+                self._record(
+                    tickets.refusal(ticket, id, tickets.unknown_task(name), self.runtime.settings.resend_after)
+                )
+        elif request["expires"] and micros(datetime.fromisoformat(request["expires"])) < self.clock():
+            if ticket:
+                self._record(ticket.report(completions.REVOKED, id, Ending(Outcome.CANCELLED, recovery.EXPIRED)))
+        elif self.losses[name]:
+            self.losses[name] -= 1
+            if ticket and Attempt(self.dispatcher, self.spool, ticket, task, request).claim():
+                self._record(ticket.report(completions.DIED, id, Ending(Outcome.LOST, "Its worker was killed.")))
+        elif ticket is None:
+            self._tracer(task)(id, request["args"], request["kwargs"], request)
+        else:
+            attempt = _TimedAttempt(self.dispatcher, self.spool, ticket, task, request)
+            gate.run(attempt, self._tracer(task))
+            ran = not any(report.ending.outcome == Outcome.VETOED for report in attempt.held_back)
+            attempt.ends_at = self.clock() + self.durations.get(name, 0) * ran
+            self.running.append(attempt)
+
+    def _tracer(self, task: Any) -> Any:
+        return build_tracer(task.name, task, app=self.runtime.app, hostname="simulation")
+
+    def _record(self, report: Report) -> None:
+        self.dispatcher.run(functools.partial(completions.record, report=report))
+
+    def finish_one(self) -> bool:
+        """End a run whose time is up, or that is asked to stop and would notice."""
+        attempt = next((attempt for attempt in self.running if attempt.ends_at <= self.clock()), None)
+        if attempt is None and self.running:
+            claimed = self.dispatcher.read(lambda tx: recovery.running_on(tx, self.desk.node, ""))
+            asked = {death.token: how for death, how in claimed if how}
+            stopping = (
+                a for a in self.running if a.ticket.token in asked and (a.listens or asked[a.ticket.token] == TERMINATE)
+            )
+            if attempt := next(stopping, None):
+                attempt.held_back = [attempt.ticket.report(completions.ENDED, attempt.id, Ending(Outcome.CANCELLED))]
+        if attempt is None:
+            return False
+        self.running.remove(attempt)
+        for report in attempt.held_back:
+            self._record(report)
+        return True
