@@ -30,12 +30,18 @@ class Journal:
 
     def entries(self, **match):
         """The entries that have all the given field values, as dicts, oldest first."""
-        *lines, _unfinished = self.path.read_bytes().split(b"\n")
         return [
             entry
-            for entry in map(json.loads, lines)
+            for entry in self.read_from(0)[0]
             if all(key in entry and entry[key] == value for key, value in match.items())
         ]
+
+    def read_from(self, offset):
+        """The entries from this byte on, and where the next will begin. For following a long journal."""
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            *lines, unfinished = file.read().split(b"\n")
+            return [json.loads(line) for line in lines], file.tell() - len(unfinished)
 
     def wait_for(self, count=1, *, timeout=TIMEOUT, **match):
         """Wait for at least `count` matching entries, and return all that match."""

@@ -71,6 +71,10 @@ class Process:
             self._wait_alive(self._ready, timeout, "be ready")
         return self
 
+    def has_started(self):
+        """Whether it has logged its `ready` text since its last start."""
+        return self._ready in self._read_log(self._log_start)
+
     def wait_for_log(self, text, timeout=TIMEOUT):
         """Wait until it has logged `text` since its last start. Fails at once if it exits without."""
         __tracebackhide__ = True

@@ -1,0 +1,164 @@
+"""What is done to a cluster and its servers. Every fault heals by itself, and several can be under way at once."""
+
+import contextlib
+import time
+from collections import Counter
+from signal import SIGCONT, SIGSTOP
+
+import psutil
+
+from tests.faults import points
+
+#: How many of each kind there are in one deck. Decks are shuffled and dealt whole, so a short round has variety.
+DECK = {
+    "kill_scheduler": 2,
+    "kill_worker": 2,
+    "kill_pool_process": 2,
+    "freeze_scheduler": 1,
+    "freeze_worker": 2,
+    "freeze_pool_process": 1,
+    "crash_point": 4,
+    "restart_database": 1,
+    "kill_database": 1,
+    "wipe_broker": 1,
+}
+
+
+def deal(random, count, kinds=DECK):
+    """The kinds of a round's faults, in order. Each kind comes once before any comes again."""
+    dealt = random.sample(sorted(kinds), len(kinds))
+    while len(dealt) < count:
+        deck = [kind for kind in sorted(kinds) for _ in range(DECK[kind])]
+        dealt += random.sample(deck, len(deck))
+    return dealt[:count]
+
+
+class Faults:
+    """`inject` does one. Call `tend` often, since that is what heals them."""
+
+    def __init__(self, cluster, database, broker, random):
+        self.cluster, self.database, self.broker, self.random = cluster, database, broker, random
+        self.done = Counter()
+        self.exits = []  # nodes that ended without being killed
+        self._lost_after = cluster.settings["chains_lost_after"]
+        self._healing = {}  # by process: when, and how
+
+    def inject(self, kind):
+        """Returns False if there was nothing to do it to just now."""
+        began = time.time()
+        target = getattr(self, f"_{kind}")()
+        if target:
+            self.done[kind] += 1
+            self.cluster.journal.note(event="fault", kind=kind, target=target, since=began)
+        return bool(target)
+
+    def tend(self):
+        """Heal what is due, and start again any node that has died. Returns whether everything is whole."""
+        for process, (when, heal) in list(self._healing.items()):
+            if time.monotonic() >= when:
+                del self._healing[process]
+                heal()
+        for node in self.cluster.nodes:
+            if not node.alive and node not in self._healing:
+                if node.returncode != -9:
+                    self.exits.append(f"{node.name} exited with {node.returncode}:\n{node.logs()[-1500:]}")
+                self._later(node, 0.5, node.restart)
+        return not self._healing
+
+    def _later(self, process, seconds, heal):
+        self._healing[process] = time.monotonic() + seconds, heal
+
+    def _pick(self, nodes):
+        """One that is up and has finished starting."""
+        whole = [node for node in nodes if node.alive and node not in self._healing and node.has_started()]
+        return self.random.choice(whole) if whole else None
+
+    def _pick_pool_process(self):
+        worker = self._pick(self.cluster.workers)
+        pool = [child for child in worker.children() if child not in self._healing] if worker else []
+        return self.random.choice(pool) if pool else None
+
+    def _kill(self, node):
+        if node:
+            node.kill()
+            self._later(node, self.random.uniform(0, 2), node.restart)
+        return node and node.name
+
+    def _kill_scheduler(self):
+        return self._kill(self._pick(self.cluster.schedulers))
+
+    def _kill_worker(self):
+        return self._kill(self._pick(self.cluster.workers))
+
+    def _kill_pool_process(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child := self._pick_pool_process():
+                child.kill()
+                return child.pid
+
+    def _freeze_time(self):
+        """Either too short to be declared dead, or long enough."""
+        return self._lost_after * self.random.choice([0.25, 1.5])
+
+    def _freeze(self, node):
+        if not node:
+            return None
+        since = time.time()
+
+        def thaw():
+            if time.time() - since > 0.8 * self._lost_after:
+                self.cluster.journal.note(event="given_up", node=node.pid, since=since)
+            node.signal(SIGCONT, group=True)
+
+        node.signal(SIGSTOP, group=True)
+        self._later(node, self._freeze_time(), thaw)
+        return node.name
+
+    def _freeze_scheduler(self):
+        return self._freeze(self._pick(self.cluster.schedulers))
+
+    def _freeze_worker(self):
+        return self._freeze(self._pick(self.cluster.workers))
+
+    def _freeze_pool_process(self):
+        def thaw():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.resume()
+
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child := self._pick_pool_process():
+                child.suspend()
+                self._later(child, self._freeze_time(), thaw)
+                return child.pid
+
+    def _crash_point(self):
+        name = self.random.choice(sorted(points.POINTS))
+        trap = points.arm(self.cluster.dir, name, whole_node=self.random.random() < 0.3)
+        self._pause(5, until=lambda: not trap.exists())
+        try:
+            trap.unlink()
+        except FileNotFoundError:
+            return name
+        return None
+
+    def _pause(self, seconds, until=lambda: False):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end and not until():
+            self.tend()
+            time.sleep(0.05)
+
+    def _take_database_down(self, how):
+        how()
+        self._pause(self._freeze_time())
+        self.database.start()
+        return self.database.kind
+
+    def _restart_database(self):
+        return self._take_database_down(self.database.stop)
+
+    def _kill_database(self):
+        return self._take_database_down(self.database.kill)
+
+    def _wipe_broker(self):
+        self.broker.wipe()
+        return self.broker.kind

@@ -1,0 +1,87 @@
+"""What is asked of the cluster. Each request is noted in the journal, which is how the audit learns of it."""
+
+import time
+from datetime import UTC, datetime
+
+from celery_chains import Every, StoreUnavailable, Trigger
+
+#: The fields of each recurring trigger. Every slot of one with `fire_all` and `recover` must run to its end.
+RECURRING = {
+    "every_slot": {"misfire": "fire_all", "recover": True},
+    "skip": {"overlap": "skip"},
+    "buffer_one": {"overlap": "buffer_one", "recover": True},
+    "buffer_all": {"overlap": "buffer_all", "misfire": "fire_all", "recover": True},
+    "cancel_previous": {"overlap": "cancel_previous"},
+    "exclusive_a": {"exclusive": "shared", "overlap": "skip"},
+    "exclusive_b": {"exclusive": "shared", "overlap": "buffer_one", "recover": True},
+    "exclusive_c": {"exclusive": "shared"},
+}
+
+
+def schedule_recurring(cluster, interval, names=RECURRING):
+    first = int(time.time()) + 2
+    for name in names:
+        fields = RECURRING[name]
+        task, start = cluster.task("tick", interval, long_every=5), datetime.fromtimestamp(first, UTC)
+        cluster.chains.schedule(Trigger(name, task, schedule=Every(interval), start_at=start, **fields))
+        cluster.journal.note(event="trigger", name=name, first=first, interval=interval, **fields)
+
+
+def job(name, after=None, on="success", *, task="step", recover=True, **behaviour):
+    """`behaviour` holds arguments of the task."""
+    return dict(kind="job", name=name, after=after, on=on, task=task, recover=recover, behaviour=behaviour)
+
+
+def batch(name, members):
+    return dict(kind="batch", name=name, after=None, members=members)
+
+
+def link(leader):
+    return dict(kind="link", name=f"{leader}.follower", after=leader, on="success")
+
+
+def random_order(random, name):
+    """A chain, a batch, a linked task or a job that may not be recovered. Parents come before their children."""
+
+    def behaviour(failures=0.1):
+        chosen = {"fails": random.random() < failures, "flaky": random.random() < 0.05}
+        chosen["seconds"] = random.choices([0, 0.02, 0.5], [79, 20, 1])[0]
+        return {key: value for key, value in chosen.items() if value}
+
+    handlers = [job(f"{name}.{on}", name, on, **behaviour()) for on in ("success", "failure")]
+    match random.choice(["chain", "chain", "batch", "link", "fragile"]):
+        case "chain":
+            order = [job(name, **behaviour())]
+            for n in range(random.randint(2, 6)):
+                on = random.choices(["success", "always", "any_outcome", "no_success"], [12, 5, 2, 1])[0]
+                order.append(job(f"{name}.{n}", order[-1]["name"], on, **behaviour()))
+            return order
+        case "batch":
+            members = [job(f"{name}.{n}", **behaviour(0.04)) for n in range(random.randint(2, 12))]
+            return [batch(name, members), *handlers]
+        case "link":
+            return [job(name, task="leader", **behaviour()), link(name)]
+    return [job(name, recover=False, **behaviour()), *handlers]
+
+
+def submit(cluster, order):
+    """Store an order in one transaction. If the store fails meanwhile, it is noted as unsure: all or nothing."""
+
+    def call(part):
+        return cluster.task(part["task"], part["name"], **part["behaviour"])
+
+    try:
+        with cluster.chains.transaction() as tx:
+            handles = {}
+            for part in order:
+                name = part["name"]
+                if part["kind"] == "batch":
+                    handles[name] = tx.batch(map(call, part["members"]))
+                elif part["kind"] == "job":
+                    parent = {"after": handles[part["after"]], "on": part["on"]} if part["after"] else {}
+                    handles[name] = tx.enqueue(call(part), name=name, recover=part["recover"], **parent)
+        sure = True
+    except StoreUnavailable:
+        sure = False
+    cluster.journal.note(event="order", parts=order, sure=sure)
+    return sure
