@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-import sqlalchemy as sa
-
-from beatstore import versions
+from beatstore import first_use, versions
 from beatstore.database import Database
 from beatstore.dialects import Fault, SQLite, Values, dialect_named
 from beatstore.errors import AlreadyExists, InvalidSettings
+from beatstore.rows import TriggerRow
 from beatstore.text import masked
 from beatstore.transaction import Channel, Tx
 
 T = TypeVar("T")
+
+# No row is read, since the caller's snapshot may be older than the store.
+_WHERE_ON_POSTGRESQL = (
+    "SELECT current_setting('transaction_isolation'), CAST(CAST(to_regclass('{meta}') AS oid) AS bigint), "
+    "CAST(current_database() AS text), CAST(EXTRACT(EPOCH FROM pg_postmaster_start_time()) * 1000000 AS bigint)"
+)
+_WHERE_ON_MYSQL = "SELECT DATABASE(), @@hostname, @@port"
+_places: weakref.WeakKeyDictionary[Database, Sequence[Any]] = weakref.WeakKeyDictionary()
 
 
 class Lender(Protocol):
     """The caller's session or connection."""
 
     def borrow(self) -> contextlib.AbstractContextManager[Loan]: ...
+
+    def nested(self) -> contextlib.AbstractContextManager[Any]:
+        """A block that an error takes back whole."""
 
     def after_commit(self, callback: Callable[[], None]) -> None: ...
 
@@ -31,141 +42,146 @@ class Lender(Protocol):
 
 class Loan(Channel, Protocol):
     dialect_name: str
-    #: Lasts as long as the connection underneath, and remembers which stores it was found to reach.
+    #: Lasts as long as the connection underneath.
     memo: dict[Any, Any]
 
     @property
     def label(self) -> str: ...
 
-
-def run(database: Database, lender: Lender, work: Callable[[Tx], T]) -> tuple[T, Tx]:
-    """Do `work` in the caller's transaction. Deadlocks and the like reach the caller as its own errors."""
-    with lender.borrow() as loan:
-        tx = Tx(loan, database.context)
-        _check_same_store(database, loan, tx)
-        if tx.dialect.name == "mysql":
-            tx.elsewhere = database.read
-        try:
-            result = work(tx)
-            tx.flush()
-        except Exception as error:
-            if tx.dialect.fault(error.__cause__ or error) is Fault.DUPLICATE:
-                raise AlreadyExists("Another transaction has just stored a trigger with the same key.") from error
-            raise
-        return result, tx
+    def aside(self, blocking: Callable[[], T]) -> T:
+        """Use the store's own connections, without holding up the caller's event loop if it has one."""
 
 
-def _check_same_store(database: Database, loan: Loan, tx: Tx) -> None:
-    if dialect_named(loan.dialect_name) is not tx.dialect:
-        same = False
-    elif tx.dialect.name == "sqlite":
-        same = SQLite.same_file(tx.rows("PRAGMA database_list")[0][2], database.url.database or "")
-        if same:
-            _begin_on_sqlite(database, loan, tx)
-    elif not (same := loan.memo.get(database, False)):
-        wanted = database.open()
-        same = bool(tx.rows(tx.dialect.table_exists("{meta}"))) and versions.identity(tx) == wanted
-        loan.memo[database] = same
-    if not same:
-        raise InvalidSettings(
-            f"This connection is to {masked(loan.label)}, but the store is {database.label}, so no scheduler "
-            "would see the job. Keep the store in the application's database, or enqueue without using()."
-        )
+class Undoable:
+    """A channel that, while `armed`, takes a savepoint before its first write."""
 
-
-def _begin_on_sqlite(database: Database, loan: Loan, tx: Tx) -> None:
-    # The caller may hold SQLite's one write lock, so no connection of ours could build the tables.
-    version = versions.found_version(tx) or versions.create(tx, database.engine.dialect)
-    versions.check(version, database.label)
-    # A write takes that lock before we read, and makes Python's driver begin its transaction at last.
-    tx.execute("UPDATE {meta} SET id = id WHERE id IS NULL")
-
-
-class _SQLAlchemyLoan:
-    def __init__(self, connection: sa.Connection) -> None:
-        self.connection = connection
-        self.paramstyle = connection.dialect.paramstyle
-        self.dialect_name = connection.dialect.name
-        self.memo = connection.info
-
-    @property
-    def label(self) -> str:
-        return self.connection.engine.url.render_as_string()
+    def __init__(self, channel: Channel, name: str = "chains_call") -> None:
+        self.channel, self.paramstyle, self.name = channel, channel.paramstyle, name
+        self.armed, self.saved = True, False
 
     def query(self, sql: str, parameters: Sequence[Any]) -> Sequence[Any]:
-        return [tuple(row) for row in self.connection.exec_driver_sql(sql, tuple(parameters))]
+        return self.channel.query(sql, parameters)
 
     def execute(self, sql: str, parameters: Values) -> int:
-        return self.connection.exec_driver_sql(sql, parameters).rowcount
+        if self.armed and not self.saved:
+            self.begin()
+        return self.channel.execute(sql, parameters)
+
+    def begin(self) -> None:
+        self.channel.execute(f"SAVEPOINT {self.name}", [()])
+        self.saved = True
+
+    def end(self, keep: bool) -> None:
+        if self.saved and not keep:
+            self.channel.execute(f"ROLLBACK TO SAVEPOINT {self.name}", [()])
+        if self.saved:
+            self.channel.execute(f"RELEASE SAVEPOINT {self.name}", [()])
 
 
-class ConnectionLender:
-    def __init__(self, connection: sa.Connection) -> None:
-        self.connection = connection
+def whole_or_nothing(tx: Tx, work: Callable[[Tx], T]) -> T:
+    """One call in a longer transaction. If it is refused it leaves nothing, and the transaction can go on."""
+    channel = tx.channel = Undoable(tx.channel)
+    try:
+        result = work(tx)
+        channel.armed = not _is_one_job(tx)
+        tx.flush()
+    except BaseException as error:
+        fault = tx.dialect.fault(error.__cause__ or error)
+        # After a deadlock the transaction is lost, and on PostgreSQL a savepoint would hide that.
+        if fault is not Fault.CONFLICT:
+            with contextlib.suppress(Exception):
+                channel.end(keep=False)
+        if fault is Fault.DUPLICATE:
+            raise AlreadyExists("Another transaction has just stored a trigger with the same key.") from error
+        raise
+    channel.end(keep=True)
+    return result
 
-    @contextlib.contextmanager
-    def borrow(self) -> Iterator[Loan]:
-        if self.connection._is_autocommit_isolation():
+
+def _is_one_job(tx: Tx) -> bool:
+    """Its one insert cannot clash or half succeed. PostgreSQL slows down for everyone after 64 savepoints."""
+    changes = [change for table in tx._changes.values() for change in table.items()]
+    return len(changes) <= 2 and all(
+        isinstance(row, TriggerRow) and (verb == "update" or row.name == row.id) for row, verb in changes
+    )
+
+
+def run(database: Database, lender: Lender, work: Callable[[Tx], T], *, writes: bool) -> tuple[T, Tx]:
+    """Do `work` in the caller's transaction. Deadlocks and the like reach the caller as its own errors."""
+    with lender.borrow() as loan:
+        dialect, tx = database.context.dialect, None
+        if dialect_named(loan.dialect_name) is dialect:
+            join = {"sqlite": _join_sqlite, "postgresql": _join_postgresql, "mysql": _join_mysql}[dialect.name]
+            tx = join(database, loan, writes)
+        if tx is None:
             raise InvalidSettings(
-                "This connection is in AUTOCOMMIT mode, so it has no transaction to join. "
-                "Use a transactional connection, or call chains directly."
+                f"This connection is to {masked(loan.label)}, but the store is {database.label}, so no scheduler "
+                "would see the job. Keep the store in the application's database, or enqueue without using()."
             )
-        yield _SQLAlchemyLoan(self.connection)
-
-    def after_commit(self, callback: Callable[[], None]) -> None:
-        callback()  # a Connection tells of a commit only before it happens
-
-    def transaction(self) -> object | None:
-        return self.connection.get_transaction()
+        return whole_or_nothing(tx, work), tx
 
 
-class SessionLender:
-    def __init__(self, session: sa.orm.Session) -> None:
-        self.session = session
-
-    def borrow(self) -> contextlib.AbstractContextManager[Loan]:
-        return ConnectionLender(self.session.connection()).borrow()
-
-    def after_commit(self, callback: Callable[[], None]) -> None:
-        if _Callbacks not in self.session.info:
-            self.session.info[_Callbacks] = _Callbacks(self.session)
-        transaction = self.session.get_nested_transaction() or self.session.get_transaction()
-        self.session.info[_Callbacks].waiting.append((transaction, callback))
-
-    def transaction(self) -> object | None:
-        return self.session.get_transaction()
+def _own_reader(database: Database, loan: Loan) -> Callable[[Callable[[Tx], Any]], Any]:
+    return lambda read: loan.aside(lambda: database.read(read))
 
 
-class _Callbacks:
-    """Calls what waits on a session once its outermost transaction commits, unless a savepoint took it back."""
+def _join_postgresql(database: Database, loan: Loan, writes: bool) -> Tx | None:
+    tx, elsewhere = Tx(loan, database.context), _own_reader(database, loan)
 
-    def __init__(self, session: sa.orm.Session) -> None:
-        self.waiting: list[tuple[Any, Callable[[], None]]] = []
-        self.committed: set[Any] = set()
-        sa.event.listen(session, "after_commit", self.on_commit)
-        sa.event.listen(session, "after_transaction_end", self.on_end)
+    def find_store() -> None:
+        _places[database] = tuple(elsewhere(lambda own: own.rows(_WHERE_ON_POSTGRESQL))[0][1:])
 
-    def on_commit(self, session: sa.orm.Session) -> None:
-        self.committed.add(session.get_nested_transaction() or session.get_transaction())
+    if database not in _places:
+        find_store()
+    isolation, *place = tx.rows(_WHERE_ON_POSTGRESQL)[0]
+    if tuple(place) != _places[database]:
+        find_store()  # the server may have restarted
+    if isolation in ("repeatable read", "serializable"):
+        tx.elsewhere = elsewhere
+    return tx if tuple(place) == _places[database] else None
 
-    def on_end(self, session: sa.orm.Session, ended: sa.orm.SessionTransaction) -> None:
-        own = [callback for transaction, callback in self.waiting if transaction is ended]
-        self.waiting = [item for item in self.waiting if item[0] is not ended]
-        if ended not in self.committed:
+
+def _join_mysql(database: Database, loan: Loan, writes: bool) -> Tx | None:
+    tx, elsewhere = Tx(loan, database.context), _own_reader(database, loan)
+    if loan.memo.get(database) is not True:
+        wanted = loan.aside(database.open)
+        if not tx.rows(tx.dialect.table_exists("{meta}")):
+            return None
+        try:
+            found = versions.identity(tx) or tx.value("SELECT content FROM {meta} WHERE id = 'identity' {share}")
+        except Exception as error:
+            if not first_use.is_too_new(error):
+                raise
+            if list(tx.rows(_WHERE_ON_MYSQL)) != list(elsewhere(lambda own: own.rows(_WHERE_ON_MYSQL))):
+                return None
+            return first_use.InsertOnly(loan, database.context, elsewhere, loan.memo.setdefault(database, set()))
+        if found != wanted:
+            return None
+        loan.memo[database] = True
+    tx.elsewhere = elsewhere  # MySQL does not tell the isolation of the transaction in progress
+    return tx
+
+
+def _join_sqlite(database: Database, loan: Loan, writes: bool) -> Tx | None:
+    tx = Tx(loan, database.context)
+    if not SQLite.same_file(tx.rows("PRAGMA database_list")[0][2], database.url.database or ""):
+        return None
+    if writes or versions.found_version(tx) is None:
+        _take_write_lock(tx)
+    # The caller may hold SQLite's one write lock, so no connection of ours could build the tables.
+    versions.check(versions.found_version(tx) or versions.create(tx, database.engine.dialect), database.label)
+    return Tx(loan, database.context)  # whose clock is read after the wait for the lock
+
+
+def _take_write_lock(tx: Tx) -> None:
+    """SQLite waits for the lock only in a transaction that has not read yet.
+
+    A write also makes Python's driver begin the transaction that it had put off.
+    """
+    for statement in ("UPDATE {meta} SET id = id WHERE id IS NULL", "BEGIN IMMEDIATE"):
+        try:
+            tx.execute(statement)
             return
-        self.committed.remove(ended)
-        for callback in own:
-            if ended.parent is None:
-                callback()
-            else:
-                self.waiting.append((ended.parent, callback))
-
-
-def sqlalchemy_lender(given: object) -> Lender | None:
-    if isinstance(given, sa.Connection):
-        return ConnectionLender(given)
-    from sqlalchemy.orm import Session, scoped_session
-
-    if isinstance(given, scoped_session):
-        given = given()
-    return SessionLender(given) if isinstance(given, Session) else None
+        except Exception as error:
+            if "no such table" not in str(error) and "within a transaction" not in str(error):
+                raise

@@ -24,25 +24,34 @@ def inherit(child: TriggerRow, parent: RecordRow) -> str | None:
     is_batch = parent.id == parent.batch_id
     child.released_by = parent.id
     child.root_id = None if is_batch else parent.root_id or parent.id
-    child.inherited = to_json(
-        {
-            "id": parent.id,
-            "task": None if is_batch else parent.task,
-            "outcome": parent.outcome,
-            "error": None if parent.outcome == Outcome.SUCCEEDED else parent.reason,
-            "message": parent.message,
-            "result": parent.result if child.pass_result or not is_batch else None,
-        }
-    )
+    told = {
+        "id": parent.id,
+        "task": None if is_batch else parent.task,
+        "outcome": parent.outcome,
+        "error": None if parent.outcome == Outcome.SUCCEEDED else parent.reason,
+        "message": parent.message,
+        "result": parent.result if child.pass_result or not is_batch else None,
+    }
+    own, merged, trouble = child.payload, merged_payload(parent.payload, child.payload), None
     if parent.payload_error:
-        return f"Its parent's payload could not be kept: {parent.payload_error}"
-    payload = merged_payload(parent.payload, child.payload)
-    if too_large(payload):
-        return "Its parent's payload and its own are together larger than 1 MiB."
-    child.payload = payload
-    if child.pass_result and parent.result_error:
-        return f"Its parent's result could not be kept: {parent.result_error}"
-    return None
+        trouble = f"Its parent's payload could not be kept: {parent.payload_error}"
+    elif too_large(merged):
+        trouble = "Its parent's payload and its own are together larger than 1 MiB."
+    else:
+        child.payload = merged
+        if child.pass_result and parent.result_error:
+            trouble = f"Its parent's result could not be kept: {parent.result_error}"
+    child.inherited = to_json(told | {"own_payload": own} if trouble else told)
+    return trouble
+
+
+def disinherit(child: TriggerRow) -> bool:
+    """Take back what a parked child was given. False if its parent is not why it is parked."""
+    if child.inherited is not None:
+        if (own := json.loads(child.inherited).get("own_payload")) is None:
+            return False
+        child.payload, child.inherited = own, None
+    return True
 
 
 def message_of(trigger: TriggerRow) -> str:

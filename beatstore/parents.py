@@ -35,10 +35,7 @@ def resolve(tx: Tx, child: TriggerRow, same_call: Mapping[Key, TriggerRow]) -> P
         if parent is None:
             raise ParentNotFound(child.key, parent_key(child))
     elif child.parent_kind == BATCH:
-        parent = tx.get(BatchRow, str(child.parent_id), "lock")
-        if parent is None or parent.pruned:
-            empty = BatchRow(str(child.parent_id), None, 0, tx.now, finished_at=tx.now)
-            parent = empty if child.parent_name == MISSING_OK else None
+        parent = _batch(tx, str(child.parent_id), child.parent_name == MISSING_OK)
     else:
         parent = _job(tx, str(child.parent_id))
     if parent is None:
@@ -46,7 +43,7 @@ def resolve(tx: Tx, child: TriggerRow, same_call: Mapping[Key, TriggerRow]) -> P
             child.key,
             child.parent_id,
             f"{child.key} continues after the {child.parent_kind} {child.parent_id}, which is not in the store: "
-            "it was rolled back, is not yet committed, or has been pruned from history.",
+            "it was rolled back, was not committed when this transaction began, or has been pruned from history.",
         )
     if isinstance(parent, TriggerRow) and not parent.tracked:
         raise InvalidTrigger(
@@ -54,21 +51,48 @@ def resolve(tx: Tx, child: TriggerRow, same_call: Mapping[Key, TriggerRow]) -> P
             'Add Chains(app) to the app that its workers run, and give the entry "options": {"chains": {}} '
             "if beat does not import its task."
         )
+    _leave_a_trace(tx, parent)
     return parent
+
+
+def _batch(tx: Tx, id: str, missing_ok: bool) -> BatchRow | None:
+    batch = tx.get(BatchRow, id, "lock")
+    if batch is None and tx.elsewhere and tx.latest(lambda reader: reader.get(BatchRow, id)):
+        return None  # newer than the caller's snapshot, which is not the same as missing
+    if batch is None or batch.pruned:
+        return BatchRow(id, None, 0, tx.now, finished_at=tx.now) if missing_ok else None
+    return batch
 
 
 def _job(tx: Tx, id: str) -> Parent | None:
     # Where the caller's isolation makes a lock on a missing row block inserts around it, look before locking.
-    if tx.elsewhere and (finished := tx.latest(lambda reader: _finished(reader, id))):
-        return finished
+    finished = tx.latest(lambda reader: _finished(reader, id)) if tx.elsewhere else None
+    if finished and (finished.outcome != Outcome.DISCARDED or not _revived_here(tx, id)):
+        return records.latest(tx, id) if finished.outcome == Outcome.DISCARDED else finished
     if trigger := tx.get(TriggerRow, id, "lock"):
         return trigger
-    if tx.elsewhere and (finished := tx.latest(lambda reader: _finished(reader, id))):
+    if tx.elsewhere and not finished and (finished := tx.latest(lambda reader: _finished(reader, id))):
         return finished
     if firing := tx.get(FiringRow, id, "lock"):  # removed, but still running
         return firing
-    record = tx.latest(lambda reader: records.latest(reader, id)) or records.latest(tx, id)
+    record = records.latest(tx, id)
     return None if record is None or record.outcome == Outcome.NOT_EXECUTED else record
+
+
+def _revived_here(tx: Tx, id: str) -> bool:
+    return tx.get(TriggerRow, id) is not None and tx.get(TriggerRow, id, "lock") is not None
+
+
+def _leave_a_trace(tx: Tx, parent: Parent) -> None:
+    """On PostgreSQL a lock alone goes unnoticed by a REPEATABLE READ transaction that ends the parent later,
+    and that cannot see the child. A write makes it fail with a serialization error instead.
+    """
+    if tx.dialect.name != "postgresql":
+        return
+    if isinstance(parent, BatchRow) and parent.pending:
+        tx.rows("UPDATE {batches} SET total = total WHERE id = :id RETURNING 1", id=parent.id)
+    elif isinstance(parent, TriggerRow) and parent.has_children:  # the first child's mark is a write already
+        tx.rows("UPDATE {triggers} SET has_children = TRUE WHERE id = :id RETURNING 1", id=parent.id)
 
 
 def _finished(tx: Tx, id: str) -> RecordRow | None:

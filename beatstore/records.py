@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from beatstore.inheritance import too_large
-from beatstore.model import Outcome
+from beatstore.model import MAX_VALUE_BYTES, Outcome
 from beatstore.rows import BatchRow, FiringRow, RecordRow, TriggerRow
 from beatstore.text import as_reason, to_json
 from beatstore.transaction import Tx
+
+T = TypeVar("T")
 
 #: The fields of a trigger that its author chose, as opposed to where it stands.
 DEFINITION = [
@@ -136,7 +138,7 @@ def _results(tx: Tx, batch: BatchRow, page: int = 200) -> tuple[str | None, str 
                 return None, f"member {index}: {error}"
             results[index] = result or "null"
             size += len(results[index])
-        if size > 2**20:
+        if size > MAX_VALUE_BYTES:
             break
     text = f"[{','.join(results)}]"
     if too_large(text):
@@ -147,9 +149,15 @@ def _results(tx: Tx, batch: BatchRow, page: int = 200) -> tuple[str | None, str 
     return text, None
 
 
+def both_views(tx: Tx, read: Callable[[Tx], list[T]]) -> list[T]:
+    """What this transaction sees, its own writes included, and what others have committed since its snapshot."""
+    return read(tx) if tx.elsewhere is None else read(tx) + tx.elsewhere(read)
+
+
 def latest(tx: Tx, id: str) -> RecordRow | None:
     """A job has several records if it was not executed or discarded, and then went on to run."""
-    return max(tx.select(RecordRow, "WHERE t.id = :id", id=id), key=lambda record: record.seq, default=None)
+    found = both_views(tx, lambda reader: reader.select(RecordRow, "WHERE t.id = :id", id=id))
+    return max(found, key=lambda record: record.seq, default=None)
 
 
 def label(record: RecordRow) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 
-from beatstore import positions, records, triggers
+from beatstore import inheritance, positions, records, triggers
 from beatstore.errors import InvalidTrigger, NotFound
 from beatstore.model import DEFAULT_GROUP, Outcome
-from beatstore.rows import AWAITING, JOB, FiringRow, RecordRow, TriggerRow
-from beatstore.transaction import Tx
+from beatstore.rows import AWAITING, JOB, BatchRow, FiringRow, RecordRow, TriggerRow
+from beatstore.transaction import Tx, chunks
 
 _CARRIED_OVER = (
     "description",
@@ -33,7 +33,7 @@ def retry(tx: Tx, id: str, new_id: str) -> None:
     job.parent_id = record.parent_id  # keeps a parent batch from being pruned
     (job,) = triggers.store(tx, [job])
     for child in tx.find(TriggerRow, "parent_id", [record.trigger_id or id], "lock", "AND t.stage = 'error'"):
-        if child.released_by == id and child.last_slot_at is None:
+        if child.released_by == id and child.last_slot_at is None and inheritance.disinherit(child):
             _wait_again(tx, child, job)
     parents = {id: job}
     while parents:
@@ -41,11 +41,14 @@ def retry(tx: Tx, id: str, new_id: str) -> None:
 
 
 def _finished(tx: Tx, id: str) -> RecordRow:
-    trigger = tx.get(TriggerRow, id)
-    if tx.get(FiringRow, id) or (trigger and not (trigger.recurring and trigger.last_slot_at)):
+    lock = "lock" if tx.elsewhere else ""  # only a locking read sees past the caller's snapshot
+    trigger = tx.get(TriggerRow, id, lock)
+    if tx.get(FiringRow, id, lock) or (trigger and not (trigger.recurring and trigger.last_slot_at)):
         advice = "It is parked in error: reset it." if trigger and trigger.reason else "Wait for it, or cancel it."
         raise InvalidTrigger(f"{id} has not finished, so it cannot be retried. {advice}")
     if (record := records.latest(tx, id)) is None:
+        if tx.get(BatchRow, id):
+            raise InvalidTrigger(f"{id} is a batch, and only a job can be retried. Retry the members that failed.")
         raise NotFound(f"History has no job or firing with the id {id!r}.")
     if record.message is None:
         raise InvalidTrigger(
@@ -56,6 +59,7 @@ def _finished(tx: Tx, id: str) -> RecordRow:
 
 def _wait_again(tx: Tx, child: TriggerRow, parent: TriggerRow) -> None:
     child.stage, child.reason, child.released_by, child.inherited = AWAITING, None, None, None
+    child.slot_at = child.origin = None
     child.parent_kind = JOB if parent.is_job else child.parent_kind
     child.parent_id, child.parent_grp, child.parent_name = parent.id, parent.grp, parent.name
     parent.has_children = True
@@ -65,20 +69,41 @@ def _wait_again(tx: Tx, child: TriggerRow, parent: TriggerRow) -> None:
 
 def _revive(tx: Tx, parents: dict[str, TriggerRow]) -> dict[str, TriggerRow]:
     """One level of the discarded, under their old ids, so that handles to them work again."""
-    below = tx.find(RecordRow, "parent_id", parents, also="AND t.outcome = 'discarded' AND t.trigger_id = t.id")
-    ids = {record.id for record in below}
-    last = {record.id: record for record in sorted(tx.find(RecordRow, "id", ids), key=lambda record: record.seq)}
-    # An earlier retry may have revived one, which is then waiting or has ended anew.
-    alive = {trigger.id for trigger in tx.find(TriggerRow, "id", ids)}
-    discards = [record for record in below if record.seq == last[record.id].seq and record.id not in alive]
-    taken = triggers.by_keys(tx, (record.key for record in discards if record.key and record.name != record.id), "")
+    discarded = "AND t.outcome = 'discarded' AND t.trigger_id = t.id"
+    below = records.both_views(tx, lambda reader: reader.find(RecordRow, "parent_id", parents, also=discarded))
+    parent_of = {record.id: parents[str(record.parent_id)] for record in below}
+    discards = _still_discarded(tx, below)
+    named = [record.key for record in discards if record.key and record.name != record.id]
+    taken = set(triggers.by_keys(tx, named, "lock" if tx.elsewhere else ""))
     revived = {}
     for record in discards:
         name = record.id if record.key in taken else str(record.name)
         fields = json.loads(record.definition or "{}")
         child = TriggerRow(record.id, name, record.task, str(record.grp), str(record.message), **fields)
         child.created_at = tx.now
+        taken.add(child.key)
         tx.add(child)
-        _wait_again(tx, child, parents[str(record.parent_id)])
+        _wait_again(tx, child, parent_of[child.id])
         revived[child.id] = child
     return revived
+
+
+def _still_discarded(tx: Tx, discards: list[RecordRow]) -> list[RecordRow]:
+    """The last record of each, unless an earlier retry revived it and it is waiting or has run since."""
+    ids = {record.id for record in discards}
+    ids -= {trigger.id for trigger in tx.find(TriggerRow, "id", ids, "lock" if tx.elsewhere else "")}
+    named = [record for record in discards if record.name != record.id]
+    ids -= set(records.both_views(tx, lambda reader: _fired_under_other_ids(reader, named)))
+    found = records.both_views(tx, lambda reader: reader.find(RecordRow, "id", ids))
+    last = {record.id: record for record in sorted(found, key=lambda record: record.seq)}
+    return [record for record in last.values() if record.outcome == Outcome.DISCARDED]
+
+
+def _fired_under_other_ids(tx: Tx, discards: list[RecordRow]) -> list[str]:
+    """Only a job's firing has its trigger's id."""
+    query = "SELECT DISTINCT trigger_id FROM {history} WHERE name IN :names AND trigger_id IN :ids AND id <> trigger_id"
+    fired = []
+    for some in chunks(discards, 400):
+        ids = [record.id for record in some]
+        fired += tx.column(query, ids=ids, names=[*ids, *(record.name for record in some)])
+    return fired

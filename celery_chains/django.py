@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
@@ -14,8 +14,10 @@ from beatstore.database import build_url
 from beatstore.dialects import Values
 from beatstore.errors import InvalidSettings
 
+T = TypeVar("T")
+
 # Options that Django acts on itself, or that no URL can carry.
-_DJANGO_OPTIONS = {"assume_role", "isolation_level", "pool", "server_side_binding", "init_command"}
+_DJANGO_OPTIONS = {"assume_role", "isolation_level", "pool", "server_side_binding", "init_command", "cursor_factory"}
 _memos: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -24,6 +26,11 @@ def store_url() -> str:
     connection = connections[DEFAULT_DB_ALIAS]
     given = connection.settings_dict
     if connection.vendor == "sqlite":
+        if connection.is_in_memory_db():
+            raise InvalidSettings(
+                "Django's SQLite database is in memory, as it is in tests by default, and the store needs a file. "
+                'Add "TEST": {"NAME": BASE_DIR / "test.sqlite3"} to DATABASES["default"].'
+            )
         return build_url("sqlite", database=str(given["NAME"]))
     if connection.vendor not in ("postgresql", "mysql"):
         raise InvalidSettings(f"The store cannot be kept in {connection.vendor}. Use PostgreSQL, MySQL or SQLite.")
@@ -67,6 +74,9 @@ class _DjangoLoan:
             self.cursor.executemany(sql, parameters)
         return int(self.cursor.rowcount)
 
+    def aside(self, blocking: Callable[[], T]) -> T:
+        return blocking()
+
 
 class DjangoLender:
     def __init__(self, given: Any) -> None:
@@ -82,6 +92,9 @@ class DjangoLender:
         ):
             yield _DjangoLoan(connection, cursor)
 
+    def nested(self) -> contextlib.AbstractContextManager[Any]:
+        return transaction.atomic(self.alias)  # type: ignore[no-any-return]
+
     def after_commit(self, callback: Callable[[], None]) -> None:
         if connections[self.alias].in_atomic_block:
             transaction.on_commit(callback, self.alias)
@@ -90,4 +103,4 @@ class DjangoLender:
 
     def transaction(self) -> object | None:
         # Django's transaction is ambient, so whatever block is open is one that the caller will commit.
-        return self if connections[self.alias].in_atomic_block else None
+        return self

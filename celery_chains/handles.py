@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from beatstore import queries, starting
+from beatstore import queries, records, starting
 from beatstore.errors import NotFound
 from beatstore.model import On, Outcome, instant, instant_or_none
 from beatstore.rows import BatchRow
@@ -44,6 +44,9 @@ class _Handle:
     def cancel(self, terminate: bool = False) -> bool:
         return self._chains.cancel(self.id, terminate)
 
+    def _exists(self, tx: Tx) -> bool:
+        raise NotImplementedError
+
     def _wait(self, look: Callable[[Tx], T | None], timeout: float | timedelta | None) -> T:
         runtime, pause = self._made_by._runtime, 0.002
         left = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -52,6 +55,11 @@ class _Handle:
             began = time.monotonic()
             if (found := runtime.database.read(look)) is not None:
                 return found
+            if timeout is None and not runtime.database.read(self._exists):
+                raise NotFound(
+                    f"{self!r} is not in the store, so the wait might never end: it is not yet committed, was "
+                    "rolled back, or has been pruned from history."
+                )
             if left <= 0:
                 raise TimeoutError(f"{self!r} has no outcome yet. Is it committed, and are beat and a worker running?")
             if runtime.pass_time:
@@ -72,6 +80,9 @@ class _Handle:
 
 class Job(_Handle):
     """One run of a task. Its id is its Celery task id."""
+
+    def _exists(self, tx: Tx) -> bool:
+        return queries.is_job(tx, self.id)
 
     def start(self) -> bool:
         """Let a held job go. Returns False if it was not held."""
@@ -95,8 +106,12 @@ class Batch(_Handle):
         if row:
             self._row = row
 
+    def _exists(self, tx: Tx) -> bool:
+        return tx.get(BatchRow, self.id) is not None
+
     def _read(self, tx: Tx) -> BatchRow:
-        row = tx.latest(lambda reader: reader.get(BatchRow, self.id)) or tx.get(BatchRow, self.id)
+        found = records.both_views(tx, lambda reader: reader.find(BatchRow, "id", [self.id]))
+        row = min(found, key=lambda row: (row.pending, not row.pruned), default=None)
         if row is None or row.pruned:
             if not self.missing:
                 raise NotFound(f"There is no batch with the id {self.id!r}. It may have been pruned from history.")
@@ -142,7 +157,11 @@ class Batch(_Handle):
     @cached_property
     def jobs(self) -> list[Job]:
         """The members, in the order in which they were given."""
-        ids = self._member_ids or self._chains._scope.read(lambda tx: queries.member_ids(tx, self.id))
+        if (ids := self._member_ids) is None:
+            # A snapshot has all of the members or none.
+            ids = self._chains._scope.read(
+                lambda tx: queries.member_ids(tx, self.id) or tx.latest(lambda now: queries.member_ids(now, self.id))
+            )
         jobs = [Job(id, self._made_by) for id in ids]
         for job in jobs:
             job._made_in = self._made_in
@@ -157,7 +176,11 @@ class Batch(_Handle):
 
     def wait(self, timeout: float | timedelta | None = None) -> Progress:
         """Returns once every member has ended, or raises TimeoutError."""
-        return Progress.of(self._wait(lambda tx: None if (row := self._read(tx)).pending else row, timeout))
+        return Progress.of(self._wait(self._finished, timeout))
+
+    def _finished(self, tx: Tx) -> BatchRow | None:
+        row = self._read(tx) if self.missing else tx.get(BatchRow, self.id)
+        return None if row is None or row.pending else row
 
 
 def members(read: Callable[[Callable[[Tx], Any]], Any], batch_id: str) -> Iterator[Record]:

@@ -39,59 +39,98 @@ class Scope:
     @contextlib.contextmanager
     def open(self) -> Iterator[Scope]:
         self.runtime.database.open()
-        with self.runtime.database.connect(patient=True) as tx:
-            scope = _Open(self.runtime, tx)
-            try:
-                yield scope
-            finally:
-                scope.tx = None
-            if scope.broken:
-                raise ChainsError("A call in this transaction failed half way, so none of it was committed.")
-        announce(self.runtime, scope.events)
+        try:
+            with self.runtime.database.connect(patient=True) as tx:
+                scope = _Open(self.runtime, tx)
+                try:
+                    yield scope
+                except Exception as error:
+                    if error is scope.failure:
+                        raise
+                    raise _FromTheBlock(error) from None
+                finally:
+                    scope.tx = None
+                if scope.failure:
+                    raise scope.failure
+        except _FromTheBlock as carrier:
+            own = carrier.args[0]
+        else:
+            announce(self.runtime, scope.events)
+            return
+        raise own
 
 
-class _Joined(Scope):
-    def read(self, work: Callable[[Tx], T]) -> T:
-        return self.run(work)
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[Scope]:
-        yield self
+class _FromTheBlock(Exception):
+    """Carries the caller's own error through the rollback, where a driver's would be taken for the store's."""
 
 
-class _Open(_Joined):
+class _Open(Scope):
     def __init__(self, runtime: Runtime, tx: Tx) -> None:
         super().__init__(runtime)
         self.tx: Tx | None = tx
         self.events: list[Event] = []
-        self.broken = False
+        #: After an error of the database the transaction may be gone, even if the caller catches it.
+        self.failure: Exception | None = None
+        self._depth = 0
 
     def run(self, work: Callable[[Tx], T]) -> T:
-        if self.tx is None:
-            raise ChainsError("This transaction has ended. Use it only inside its `with` block.")
-        tx = Tx(self.tx.channel, self.tx.context)
+        from beatstore.borrowed import whole_or_nothing
+
+        tx = self._next()
         try:
-            result = work(tx)
-            tx.flush()
-        except BaseException as error:
-            self.broken |= not isinstance(error, ChainsError)  # ours are raised before anything is written
+            result = whole_or_nothing(tx, work)
+        except self.runtime.database.engine.dialect.loaded_dbapi.Error as error:
+            self.failure = error
             raise
         self.events += tx.events
         return result
 
+    def _next(self) -> Tx:
+        if self.tx is None:
+            raise ChainsError("This transaction has ended. Use it only inside its `with` block.")
+        if self.failure:
+            raise self.failure
+        return Tx(self.tx.channel, self.tx.context)
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        return self.run(work)
+
     def transaction(self) -> object | None:
         return self.tx
 
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Scope]:
+        from beatstore.borrowed import Undoable
 
-class Borrowed(_Joined):
+        self._depth += 1
+        savepoint, told = Undoable(self._next().channel, f"chains_block_{self._depth}"), len(self.events)
+        savepoint.begin()
+        try:
+            yield self
+        except BaseException:
+            del self.events[told:]
+            if not self.failure:
+                savepoint.end(keep=False)
+            raise
+        if not self.failure:
+            savepoint.end(keep=True)
+
+
+class Borrowed(Scope):
     def __init__(self, runtime: Runtime, given: object) -> None:
         super().__init__(runtime)
         self.lender = _lender(given)
 
     def run(self, work: Callable[[Tx], T]) -> T:
+        return self._join(work, writes=True)
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        return self._join(work, writes=False)
+
+    def _join(self, work: Callable[[Tx], T], writes: bool) -> T:
         from beatstore import borrowed
 
-        result, tx = borrowed.run(self.runtime.database, self.lender, work)
+        result, tx = borrowed.run(self.runtime.database, self.lender, work, writes=writes)
         if events := tx.events:
             self.lender.after_commit(lambda: announce(self.runtime, events))
         return result
@@ -99,13 +138,19 @@ class Borrowed(_Joined):
     def transaction(self) -> object | None:
         return self.lender.transaction()
 
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Scope]:
+        self.run(lambda tx: None)  # on SQLite a savepoint that came before the first write would commit by itself
+        with self.lender.nested():
+            yield self
+
 
 def _lender(given: object) -> Lender:
     if "django.db" in sys.modules and hasattr(given, "in_atomic_block"):
         from celery_chains.django import DjangoLender
 
         return DjangoLender(given)
-    from beatstore.borrowed import sqlalchemy_lender
+    from beatstore.lenders import sqlalchemy_lender
 
     if lender := sqlalchemy_lender(given):
         return lender
