@@ -51,10 +51,11 @@ def add(tx: Tx, link: LinkRow) -> None:
 
 def remove(tx: Tx, parent: str, child: str) -> bool:
     found = [link for link in lock_all(tx).values() if (link.parent, link.child) == (parent, child)]
-    if declared := [link.app for link in found if link.app is not None]:
+    live = {id for text in tx.column("SELECT links FROM {node_declarations}") for id in json.loads(text)}
+    if declared := [link.app for link in found if link.id in live]:
         raise InvalidTrigger(
-            f"The link from {parent} to {child} is declared by the app {declared[0]!r}, whose nodes would store "
-            "it again. Remove its @continues_after and deploy."
+            f"The link from {parent} to {child} is declared by running nodes of the app {declared[0]!r}, which "
+            "would store it again. Remove its @continues_after and deploy."
         )
     for link in found:
         tx.remove(link)

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable
 
 from beatstore import schedules
-from beatstore.errors import InvalidTrigger
+from beatstore.errors import InvalidSchedule, InvalidTrigger
 from beatstore.model import SECOND, State, instant, instant_or_none, micros
 from beatstore.rows import ACTIVE, BY_GROUP, ERROR, EXCLUSIVE, NOT_PAUSED, TriggerRow
 from beatstore.text import as_reason
@@ -21,11 +21,14 @@ MAX_EXTRA_SLOTS = 10_000
 class Slots:
     """A trigger's slots, in microseconds. A one-off has none after its own."""
 
-    def __init__(self, timetable: schedules.Timetable | None = None) -> None:
-        self.timetable = timetable
+    def __init__(self, trigger: TriggerRow, timetable: schedules.Timetable | None = None) -> None:
+        self.trigger, self.timetable = trigger, timetable
 
     def after(self, moment: int) -> int | None:
-        found = self.timetable.next_after(instant(moment)) if self.timetable else None
+        try:
+            found = self.timetable.next_after(instant(moment)) if self.timetable else None
+        except InvalidSchedule as error:
+            raise InvalidSchedule(f"Trigger {self.trigger.key}: {error}") from None
         return None if found is None else micros(found)
 
     def stretch(self, first: int, until: int) -> tuple[int, int]:
@@ -53,9 +56,11 @@ def calendar_of(tx: Tx, trigger: TriggerRow) -> schedules.Calendar | None:
 
 def slots_of(tx: Tx, trigger: TriggerRow) -> Slots:
     if trigger.schedule is None or trigger.origin is None:
-        return Slots()
+        return Slots(trigger)
     schedule, calendar = schedules.from_json(trigger.schedule), calendar_of(tx, trigger)
-    return Slots(schedules.Timetable(schedule, instant(trigger.origin), instant_or_none(trigger.end_at), calendar))
+    return Slots(
+        trigger, schedules.Timetable(schedule, instant(trigger.origin), instant_or_none(trigger.end_at), calendar)
+    )
 
 
 def first_allowed(tx: Tx, trigger: TriggerRow, wanted: int) -> int | None:

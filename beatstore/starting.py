@@ -67,7 +67,8 @@ def fire_now(tx: Tx, ref: triggers.Ref) -> str | None:
         else:
             if trigger.stage == HELD:
                 positions.aim_at_release(tx, trigger)
-            trigger.stage, trigger.slot_at, trigger.excused_until = ACTIVE, tx.now - trigger.jitter, tx.now
+            trigger.stage, trigger.slot_at, trigger.excused_until = ACTIVE, tx.now, tx.now
+            trigger.jitter = 0
             trigger.paused = RESUMED if trigger.group_paused else NOT_PAUSED
         settlement.wake(trigger)
     fired = (event.row for event in tx.events[seen:] if event.name == "fired")
@@ -108,7 +109,7 @@ def backfill(tx: Tx, ref: triggers.Ref, first: int, last: int) -> int:
     schedule = schedules.from_json(trigger.schedule)
     origin = reach_back(schedule, instant(trigger.origin), instant(first))
     end, calendar = instant_or_none(trigger.end_at), positions.calendar_of(tx, trigger)
-    slots = positions.Slots(schedules.Timetable(schedule, origin, end, calendar))
+    slots = positions.Slots(trigger, schedules.Timetable(schedule, origin, end, calendar))
     found: list[int] = []
     slot = slots.after(first - 1)
     while slot is not None and slot <= min(last, tx.now) and len(found) <= positions.MAX_EXTRA_SLOTS:

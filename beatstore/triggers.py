@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from beatstore import parents, positions
-from beatstore.errors import AlreadyExists, InvalidTrigger, NotFound
+from beatstore import parents, positions, schedules
+from beatstore.errors import AlreadyExists, InvalidSchedule, InvalidTrigger, NotFound
 from beatstore.model import Key, Overlap
 from beatstore.records import DEFINITION
 from beatstore.rows import ACTIVE, AWAITING, COMPLETE, ERROR, HELD, UNUSABLE, BatchRow, TriggerRow
@@ -201,8 +201,8 @@ def update(tx: Tx, trigger: TriggerRow, new: TriggerRow, columns: Collection[str
         parent = parents.resolve(tx, new, {})
         parents.refuse_cycles(tx, [(trigger, parent)], replaced=True)
     redefine(tx, trigger, new, columns, move=trigger.stage not in (AWAITING, HELD, ERROR))
-    if moves and trigger.stage == ACTIVE and trigger.slot_at is None and not trigger.recurring:
-        raise InvalidTrigger(f"Trigger {trigger.key} would never fire: its end time and calendar leave no slot.")
+    if moves and _stranded(trigger):
+        raise InvalidTrigger(f"Trigger {trigger.key} would never fire: its schedule, end and calendar leave no slot.")
     with Settlement(tx) as settlement:
         if parent:
             parents.attach(settlement, trigger, parent)
@@ -212,24 +212,31 @@ def update(tx: Tx, trigger: TriggerRow, new: TriggerRow, columns: Collection[str
 
 
 def set_calendar(tx: Tx, name: str, definition: str) -> None:
+    tx.calendars[name] = definition
+    moved = tx.find(TriggerRow, "calendar", [name], "lock", "AND t.stage = 'active'")
+    for trigger in moved:
+        had_slot = trigger.slot_at is not None
+        follow_bounds(tx, trigger)
+        if had_slot and _stranded(trigger):
+            raise InvalidSchedule(f"The calendar {name!r} would leave the trigger {trigger.key} no slot at all.")
     tx.execute(
         "INSERT INTO {calendars} (id, definition) VALUES (:name, :definition) "
         + tx.dialect.upsert("id", "definition = :definition"),
         name=name,
         definition=definition,
     )
-    moved = tx.find(TriggerRow, "calendar", [name], "lock", "AND t.stage = 'active'")
-    for trigger in moved:
-        had_slot = trigger.slot_at is not None
-        follow_bounds(tx, trigger)
-        if had_slot and trigger.slot_at is None and trigger.end_at is None and not trigger.recurring:
-            raise InvalidTrigger(f"The calendar {name!r} would leave the trigger {trigger.key} no time to run.")
     with Settlement(tx) as settlement:
         for trigger in moved:
-            if trigger.slot_at is None and trigger.schedule is not None and trigger.end_at is None:
-                positions.park(tx, trigger, f"The calendar {name!r} excludes every slot. Change it, then reset.")
-            else:
-                reconsider(settlement, trigger)
+            reconsider(settlement, trigger)
+
+
+def _stranded(trigger: TriggerRow) -> bool:
+    """Whether it has lost its slots for some other reason than that it was meant to end."""
+    if trigger.stage != ACTIVE or trigger.slot_at is not None or trigger.live_schedule is not None:
+        return False
+    if trigger.schedule is None:
+        return True
+    return trigger.end_at is None and not getattr(schedules.from_json(trigger.schedule), "count", None)
 
 
 def missing(tx: Tx, keys: Sequence[Key]) -> list[Key]:

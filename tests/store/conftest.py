@@ -39,7 +39,7 @@ class Shop:
         def run(task, *args, **kwargs):
             self.runs.append(Run(name, args, self.sim.now, current()))
             if raises:
-                raise raises
+                raise raises.with_traceback(None)
             return does(task, *args, **kwargs) if does else name
 
         return self.app.task(name=name, bind=True, shared=False, lazy=False, **options)(run)
