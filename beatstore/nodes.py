@@ -64,6 +64,12 @@ def leave(tx: Tx, node_id: str) -> None:
     tx.execute("DELETE FROM {node_declarations} WHERE id = :id", id=node_id)
 
 
+def some_worker(tx: Tx, app: str) -> str | None:
+    query = "SELECT name FROM {nodes} WHERE kind = 'worker' AND app = :app ORDER BY seen_at DESC LIMIT 1"
+    name: str | None = tx.value(query, app=app)
+    return name
+
+
 def census(tx: Tx, app: str) -> Census:
     ids = frozenset(tx.column("SELECT id FROM {nodes} WHERE app = :app", app=app))
     return Census(ids, tx.value("SELECT content FROM {meta} WHERE id = 'declarations'"))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from beatstore import completions, outbox, polling
 from beatstore.errors import StoreUnavailable
-from beatstore.model import Outcome, micros
+from beatstore.model import micros
 from beatstore.outbox import Receipt
 from beatstore.rows import FiringRow
 from beatstore.transaction import Tx
@@ -40,6 +40,10 @@ class Dispatcher:
         self._marking = False
         self._outage: StoreUnavailable | None = None
         self._down_until = 0.0
+
+    @property
+    def in_outage(self) -> bool:
+        return self._outage is not None
 
     def commit(self, work: Callable[[Tx], T], *, atomic: bool = True) -> tuple[T, Tx]:
         """While the store is down this fails at once, so that no task waits for one timeout after another."""
@@ -83,7 +87,8 @@ class Dispatcher:
         for name, row in tx.events:
             if name == "buried":
                 worker = row
-            elif name == "finished" and row.outcome != Outcome.SUCCEEDED:
+            elif name == "finished" and final_states.state_of(row):
+                worker = worker or final_states.some_worker(self.runtime)
                 final_states.show(self.publisher, row, worker)
 
     def send_due(self, ids: Sequence[str]) -> list[str]:

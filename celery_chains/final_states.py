@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from celery import states
 from celery.exceptions import TaskError, TaskRevokedError
 
+from beatstore import nodes
+from beatstore.errors import ChainsError
 from beatstore.model import Outcome
 from beatstore.rows import RecordRow
 from beatstore.text import error_text
+from beatstore.transaction import Event
 from celery_chains.announcing import log
 from celery_chains.publisher import Publisher
+from celery_chains.runtime import Runtime
+
+# How the reasons begin of the failures that Celery does not take for one.
+BY_A_STEP = "A step of its replacement ended it."
+NO_RETRY = "The task raised Retry, but sent no retry."
+NOT_REQUEUED = "The task asked for a requeue, which a plain run gets only with acks_late"
 
 _STATES: dict[str, str] = {
     Outcome.CANCELLED: states.REVOKED,
@@ -22,16 +32,39 @@ _STATES: dict[str, str] = {
 }
 
 
+def state_of(record: RecordRow) -> str | None:
+    if record.outcome == Outcome.FAILED and (record.reason or "").startswith((BY_A_STEP, NO_RETRY, NOT_REQUEUED)):
+        return states.FAILURE
+    return _STATES.get(record.outcome)
+
+
+def some_worker(runtime: Runtime) -> str | None:
+    """Flower would list any other sender of a task's event as a worker."""
+    try:
+        return runtime.database.read(lambda tx: nodes.some_worker(tx, runtime.name))
+    except ChainsError:
+        return None
+
+
+def show_for_client(runtime: Runtime, events: Iterable[Event]) -> None:
+    """A firing that is cancelled between two attempts has no message, so no worker would ever speak of it."""
+    if records := [row for name, row in events if name == "finished" and row.started_at and state_of(row)]:
+        publisher, worker = Publisher(runtime), some_worker(runtime)
+        for record in records:
+            show(publisher, record, worker)
+        publisher.close()
+
+
 def show(publisher: Publisher, record: RecordRow, worker: str | None) -> None:
     """Best effort: the store has the truth. Flower hears only of firings that it can credit to a `worker`."""
-    if (state := _STATES.get(record.outcome)) is None:
+    if (state := state_of(record)) is None:
         return
     runtime, reason = publisher.runtime, record.reason or record.outcome
     task, backend = runtime.tasks.get(record.task), runtime.app.backend
     error = TaskRevokedError(reason) if state == states.REVOKED else TaskError(reason)
     try:
         if worker and not publisher.resting:
-            fields: dict[str, Any] = {"uuid": record.id, "exception": repr(error)}
+            fields: dict[str, Any] = {"uuid": record.id, "name": record.task, "exception": repr(error)}
             with publisher.producer() as producer:
                 events = runtime.app.events.Dispatcher(producer.connection, worker, enabled=False)
                 events.publish("task-revoked" if state == states.REVOKED else "task-failed", fields, producer)

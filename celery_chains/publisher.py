@@ -43,6 +43,7 @@ class Stamp(NamedTuple):
     taken_at: int = 0
     again: bool = False  # an earlier message of this attempt may be about
     follows: str | None = None  # the id of the firing, if its last attempt sent this and the store did not
+    recover: bool = False  # its trigger asks for a new attempt if this one dies
 
     def to_json(self) -> str:
         return json.dumps(self)
@@ -89,7 +90,15 @@ def stamp_message(
         database, again = _sending.runtime.database, firing.sends > firing.attempt
         where = database.open(), database.label
         taken_at = (firing.send_at or LEASE) - LEASE
-        headers[HEADER] = Stamp(*where, firing.attempt, firing.sends, queue, priority, taken_at, again).to_json()
+        sending = firing.attempt, firing.sends, queue, priority, taken_at, again
+        headers[HEADER] = Stamp(*where, *sending, recover=bool(firing.recover)).to_json()
+
+
+def _leave_backend_alone(backend: Any) -> None:
+    """Celery subscribes to the result of what it sends. Nobody here will read it, and the backend may be down."""
+    if "on_task_call" not in vars(backend):
+        usual = backend.on_task_call
+        backend.on_task_call = lambda *args, **kwargs: None if _sending.firing else usual(*args, **kwargs)
 
 
 def _queue_name(runtime: Runtime, exchange: str, routing_key: str, declared: Sequence[Any] | None) -> str | None:
@@ -228,6 +237,7 @@ class Publisher:
     def _send(self, firing: FiringRow, send: Send, producer: Any) -> Receipt | str:
         _sending.runtime, _sending.firing, _sending.receipt = self.runtime, firing, None
         try:
+            _leave_backend_alone(self.runtime.app.backend)
             send(firing, producer)
         except Exception as error:
             reached_broker = _sending.receipt is not None and not isinstance(

@@ -11,13 +11,12 @@ from typing import Any
 
 from celery import states
 from celery.exceptions import SoftTimeLimitExceeded
-from celery.utils.time import maybe_make_aware
 
 from beatstore import attempts, completions, records
 from beatstore.attempts import Claimant, PlainRun
 from beatstore.completions import Report
 from beatstore.errors import ChainsError
-from beatstore.model import SECOND, Outcome, instant, micros
+from beatstore.model import SECOND, Outcome, instant
 from beatstore.records import Ending
 from beatstore.rows import FiringRow
 from beatstore.text import as_reason, error_text
@@ -26,10 +25,11 @@ from celery_chains import codec, final_states, handles
 from celery_chains.announcing import log
 from celery_chains.context import Context
 from celery_chains.dispatcher import Dispatcher
-from celery_chains.publisher import HEADER, Stamp
+from celery_chains.publisher import Stamp
 from celery_chains.worker import outcomes
+from celery_chains.worker.sequel import Sequel
 from celery_chains.worker.spool import Spool
-from celery_chains.worker.tickets import Following, Ticket, step_failure
+from celery_chains.worker.tickets import Ticket, step_failure
 
 _ASK_EVERY = 0.5  # seconds between looks at the store, however often a task asks whether it is cancelled
 
@@ -45,11 +45,11 @@ class Attempt:
         self.context = Context(self.id, task.name, args=tuple(request["args"]), kwargs=request["kwargs"])
         self.context._on_end, self.context._why_stop = self.on_end, self.why_stop
         self.context._members = functools.partial(handles.members, self.runtime.database.read)
+        self.sequel = Sequel(self.runtime, ticket, self.id)
         self.committed: list[Tx] = []
         self._began = time.monotonic()
         self._unadopted: PlainRun | None = None
         self._unclaimed = False
-        self._carries_on: tuple[str, str | None, int] | None = None  # the kind of report, its message and delay
         self._last_word: tuple[str, Any] | None = None
         self._reported = False
         self._stop_reason: str | None = None
@@ -57,18 +57,17 @@ class Attempt:
 
     def claim(self) -> bool:
         """Returns whether the task should run."""
-        stamp, task = self.ticket.stamp, self.task
-        recover = bool(task.acks_late or (stamp and getattr(task, "retry_on_worker_lost", False)))
-        by = Claimant(self.ticket.token, self.ticket.desk.node, recover)
-        if not (self._claim(stamp, by) if stamp else not self.ticket.plain or self._adopt(by)):
+        ticket = self.ticket
+        recover = outcomes.recovers(self.task) if ticket.stamp else bool(self.task.acks_late)
+        by = Claimant(ticket.token, ticket.desk.node, recover)
+        if ticket.stamp and not self._claim(ticket.stamp, by):
+            return False
+        if ticket.plain and not self._adopt(by):
             return False
         if firing := self.firing:
             context = self.context
-            context.trigger, context.scheduled_at, context.attempt = (
-                firing.key,
-                instant(firing.scheduled_at),
-                firing.attempt,
-            )
+            context.trigger, context.scheduled_at = firing.key, instant(firing.scheduled_at)
+            context.attempt = self.sequel.attempt = firing.attempt
             context.payload, context._inherited = codec.loads(firing.payload), firing.inherited
             self._stop_reason = firing.reason if firing.cancel else None
         return True
@@ -96,7 +95,7 @@ class Attempt:
             record = self.dispatcher.read(lambda tx: records.latest(tx, self.id))
         except ChainsError:
             record = None
-        if record and record.outcome == Outcome.CANCELLED:  # perhaps by a client, which tells Celery nothing
+        if record and record.outcome == Outcome.CANCELLED and not record.started_at:  # by a client, while it was queued
             final_states.show(self.dispatcher.publisher, record, self.dispatcher.worker)
         why = f"it has ended as {record.outcome}" if record else "another delivery has this attempt"
         log(logging.INFO, f"Dropped a message of {self.task.name}[{self.id}]: {why}.")
@@ -123,10 +122,6 @@ class Attempt:
         if not isinstance(error, ChainsError | SoftTimeLimitExceeded):  # the dispatcher has logged an outage
             log(logging.ERROR, f"The store failed on {self.task.name}[{self.id}]: {error_text(error)}")
 
-    @property
-    def is_firing(self) -> bool:
-        return bool(self.firing or self._unadopted or self._unclaimed)
-
     def objection(self, vetoes: list[Callable[[Context], object]]) -> Ending | None:
         """A reason not to run the task after all."""
         if self._stop_reason is not None:
@@ -151,51 +146,6 @@ class Attempt:
                 return None
         return self._stop_reason
 
-    def resend_self(self, send: Callable[..., Any], name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
-        """The task is sending a message with its own id: a retry, or its replacement.
-
-        The store keeps it instead, and sends it once this attempt has ended and it is due.
-        """
-        kind = completions.HANDED_ON
-        if self._carries_on and self._carries_on[0] == kind:
-            pass
-        elif self.ticket.stamp is None:
-            kind = completions.LET_GO
-        elif message := outcomes.message_to_resend(name, args, kwargs, options):
-            self._carries_on = completions.RETRY, message, self._delay(options)
-            return self.runtime.app.AsyncResult(self.id)
-        else:
-            options["headers"] = {**(options.get("headers") or {}), HEADER: self._stamp_for_next()}
-        result = send(name, args, kwargs, **options)
-        self._carries_on = kind, None, 0
-        return result
-
-    def _delay(self, options: Mapping[str, Any]) -> int:
-        if options.get("countdown"):
-            return max(0, int(options["countdown"] * SECOND))
-        if eta := options.get("eta"):
-            eta = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
-            now = self.runtime.database.context.local_time()
-            return max(0, micros(maybe_make_aware(eta, self.runtime.app.timezone)) - now)
-        return 0
-
-    def _stamp_for_next(self) -> str:
-        database = self.runtime.database
-        store = self.ticket.stamp.store if self.ticket.stamp else str(database.identity)
-        return Stamp(store, database.label, self._number + 1, follows=self.id).to_json()
-
-    @property
-    def _number(self) -> int:
-        return self.firing.attempt if self.firing else self.ticket.stamp.attempt if self.ticket.stamp else 0
-
-    def replace_with(self, signature: Any) -> None:
-        """Celery must carry a canvas, and whatever replaces a plain run. Its steps are marked as this firing's."""
-        if (signature.get("subtask_type") or self.ticket.stamp is None) and (self.firing or self._unclaimed):
-            signature.stamp(Following(self._stamp_for_next()))
-            self._carries_on = completions.HANDED_ON, None, 0
-        elif self.ticket.stamp is None:
-            self._carries_on = completions.LET_GO, None, 0
-
     def on_end(self, state: str | None, value: Any) -> None:
         """From `task_postrun`. No state means that the task was torn down, which is for its worker to report."""
         if state is not None and self._last_word is None:
@@ -204,29 +154,26 @@ class Attempt:
 
     def conclude(self) -> None:
         """Report, unless that is done. A soft time limit may have broken off an earlier call."""
-        if self._reported or not (self._last_word or self._carries_on):
+        sequel = self.sequel
+        if self._reported or not (self._last_word or sequel.kind):
             return
         state, value = self._last_word or (states.RETRY, None)
         if state != states.SUCCESS and self.spool.has(self.ticket.token, completions.REVOKED):
             return  # the failure is only the signal that terminated it
-        if self._carries_on and self._carries_on[0] == completions.HANDED_ON and state == states.FAILURE:
-            self._carries_on = None  # its replacement could not be sent
-        if state == states.REJECTED and getattr(value, "requeue", False) and not self._carries_on:
-            if self.ticket.stamp:
-                self._carries_on = completions.RETRY, None, SECOND
-            elif self.task.acks_late:
-                self._carries_on = completions.LET_GO, None, 0
-        if self._carries_on:
-            cause = error_text(value) if isinstance(value, BaseException) else "the task asked for it"
-            why = f"Attempt {self._number} gave way to another: {cause}"
-            self.report(Ending(Outcome.CANCELLED, why), *self._carries_on)
-            return
-        self.report(outcomes.ending_of(state, value))
-        if (step_of := self.ticket.step_of) and state != states.SUCCESS:
-            self.record(step_failure(self.ticket, step_of, outcomes.ending_of(state, value)))
+        sequel.on_end(state, value, self.task.acks_late)
+        if sequel.kind is None:
+            return self.end(outcomes.ending_of(state, value))
+        cause = error_text(value) if isinstance(value, BaseException) else "the task asked for it"
+        why = f"Attempt {sequel.attempt} gave way to another: {cause}"
+        self._report(Ending(Outcome.CANCELLED, why), sequel.kind, sequel.message, sequel.delay)
 
-    def report(self, ending: Ending, kind: str = completions.ENDED, message: str | None = None, delay: int = 0) -> None:
-        if self.is_firing:
+    def end(self, ending: Ending) -> None:
+        self._report(ending, completions.ENDED)
+        if self.ticket.step_of and ending.outcome != Outcome.SUCCEEDED:
+            self.record(step_failure(self.ticket, self.ticket.step_of, ending))
+
+    def _report(self, ending: Ending, kind: str, message: str | None = None, delay: int = 0) -> None:
+        if self.firing or self._unadopted or self._unclaimed:
             if self._unadopted:
                 self._unadopted.age = int((time.monotonic() - self._began) * SECOND)
             ending = outcomes.with_payload(ending, self.context.payload)

@@ -7,7 +7,8 @@ from typing import Any
 
 from celery import bootsteps
 
-from beatstore.errors import StoreUnavailable
+from beatstore.errors import ChainsError, StoreUnavailable
+from beatstore.text import one_line
 from celery_chains import decorators
 from celery_chains.runtime import runtime_of
 from celery_chains.worker.receiving import Reception
@@ -20,9 +21,12 @@ class ChainsStep(bootsteps.StartStopStep):
 
     def create(self, worker: Any) -> None:
         """Links are stored before anything is consumed. With the store down, the node joins when it can."""
-        self.node = node = WorkerNode(worker)
-        with contextlib.suppress(StoreUnavailable):
-            node.join()
+        try:
+            self.node = node = WorkerNode(worker)
+            with contextlib.suppress(StoreUnavailable):
+                node.join()
+        except ChainsError as error:
+            raise SystemExit(f"celery-chains cannot start this worker. {one_line(str(error))}") from None
         reception, on_stopped = Reception(node), worker.blueprint.on_stopped
         reception.install()
 

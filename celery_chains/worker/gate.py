@@ -53,7 +53,7 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
     outer = _running.set(attempt), context.active.set(attempt.context)
     try:
         if objection := attempt.objection(_vetoes(attempt.runtime)):
-            attempt.report(objection)
+            attempt.end(objection)
             return _ignored()
         request = attempt.request
         traced = trace(attempt.id, request["args"], request["kwargs"], request)
@@ -91,10 +91,25 @@ def _station(runtime: Runtime, ticket: Ticket, worker: str) -> tuple[Dispatcher,
     return stations[place]
 
 
-def guard(task: Any) -> None:
-    """Celery builds a task's tracer anew in each pool process, and whenever the worker reconnects."""
-    if task.__trace__ is not None and not isinstance(task.__trace__, Gate):
-        task.__trace__ = Gate(task, task.__trace__)
+class _GatedTracer:
+    """Celery builds a task's tracer anew in each pool process, and whenever the worker reconnects.
+
+    Deliveries may be waiting in a pool of threads just then, so a new tracer must never stand without its gate.
+    """
+
+    def __get__(self, task: Any, _: Any = None) -> Any:
+        return None if task is None else vars(task).get("__trace__")
+
+    def __set__(self, task: Any, trace: Any) -> None:
+        vars(task)["__trace__"] = trace if trace is None or isinstance(trace, Gate) else Gate(task, trace)
+
+
+def install(app: Any) -> None:
+    intercept(app)
+    for task in app.tasks.values():
+        trace = task.__trace__
+        type(task).__trace__ = _GatedTracer()
+        task.__trace__ = trace
 
 
 def intercept(app: Any) -> None:
@@ -108,7 +123,7 @@ def intercept(app: Any) -> None:
     def send_task(name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         attempt = _running.get()
         if attempt is not None and not more and options.get("task_id") == attempt.id:
-            return attempt.resend_self(usual, name, args, kwargs, options)
+            return attempt.sequel.on_send(usual, name, args, kwargs, options)
         return usual(name, args, kwargs, *more, **options)
 
     app.send_task = send_task
@@ -119,15 +134,12 @@ def intercept(app: Any) -> None:
 
 def _on_replace(usual: Callable[[Any], Any], signature: Any) -> Any:
     if (attempt := _running.get()) is not None and not attempt.task.request.is_eager:
-        attempt.replace_with(signature)
+        attempt.sequel.on_replace(signature)
     return usual(signature)
 
 
 def install_in_pool_process(app: Any) -> None:
-    app = runtime_of(app).app
-    intercept(app)
-    for task in app.tasks.values():
-        guard(task)
+    install(runtime_of(app).app)
     signals.worker_process_shutdown.connect(_mark_before_exit, dispatch_uid="celery_chains")
 
 

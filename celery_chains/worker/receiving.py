@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
-from celery.exceptions import InvalidTaskError
+from celery.exceptions import InvalidTaskError, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from kombu.exceptions import ContentDisallowed, DecodeError
@@ -48,7 +48,6 @@ class _Ticketed(Request):
         self.ticket = tickets.issue(node.desk, self.id, self.type, self.message.headers or {}, node.linked)
         if self.ticket is not None:
             self.request_dict[TICKET] = self.ticket
-            gate.guard(self.task)
             node.watch(self.ticket.stamp)
         else:
             self.request_dict.pop(TICKET, None)
@@ -63,9 +62,34 @@ class _Ticketed(Request):
         # Celery would mark the id as revoked in the result backend and in Flower, over the real run.
         if stamp and doomed and not self._already_revoked and not self.reception.is_wanted(self.id, stamp):  # type: ignore[attr-defined]
             self.acknowledge()
-            state.reserved_requests.discard(self)
+            self._step_aside()
             return True
         return super().revoked()
+
+    def _step_aside(self) -> None:
+        """Celery knows one request by each id, and a twin of this one must stay within reach of `terminate`."""
+        state.task_ready(self)
+        for other in tuple(state.reserved_requests):
+            if other.id == self.id:
+                state.requests[self.id] = other
+
+    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+        if (ticket := self.ticket) is None:
+            return super().on_failure(exc_info, *args, **kwargs)
+        error, task = getattr(exc_info.exception, "exc", exc_info.exception), self.task
+        died = isinstance(error, WorkerLostError)
+        try:
+            if died and ticket.stamp and (ticket.stamp.recover or outcomes.recovers(task)):
+                # The next attempt may be running by now. Celery would store a failure over it, or send its own.
+                log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
+                return self.acknowledge()
+            comes_back = (task.acks_late and task.reject_on_worker_lost) or getattr(task, "retry_on_worker_lost", False)
+            if died and ticket.step_of and not comes_back:
+                ending = Ending(Outcome.LOST, error_text(error))
+                self.reception.node.hand_in(tickets.step_failure(ticket, ticket.step_of, ending))
+            return super().on_failure(exc_info, *args, **kwargs)
+        finally:
+            self._step_aside()
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
         if self.time_start and str(self.worker_pid) != str(self.reception.node.desk.pid):
@@ -90,7 +114,7 @@ class Reception:
 
     def install(self) -> None:
         app, classes = self.node.runtime.app, {}
-        gate.intercept(app)
+        gate.install(app)
         for task in app.tasks.values():
             base = symbol_by_name(task.Request)
             if base not in classes:
@@ -147,10 +171,10 @@ class Reception:
 
     def is_wanted(self, id: str, stamp: Stamp) -> bool:
         """True if the store cannot tell: the gate has the last word."""
+        if stamp.follows is not None or self.node.dispatcher.in_outage:  # Celery's own loop must not wait for it
+            return True
         try:
-            return stamp.follows is not None or self.node.dispatcher.read(
-                lambda tx: attempts.is_wanted(tx, id, stamp.attempt)
-            )
+            return self.node.dispatcher.read(lambda tx: attempts.is_wanted(tx, id, stamp.attempt))
         except ChainsError:
             return True
 

@@ -11,6 +11,8 @@ from celery.canvas import StampingVisitor  # type: ignore[attr-defined]
 from beatstore.completions import REFUSED, STEP_FAILED, Report
 from beatstore.model import Outcome, micros, new_id
 from beatstore.records import Ending
+from beatstore.text import as_reason
+from celery_chains.final_states import BY_A_STEP
 from celery_chains.publisher import HEADER, Stamp
 
 TICKET = "chains_ticket"
@@ -61,7 +63,7 @@ def issue(desk: Desk, id: str, task: str, headers: Mapping[str, Any], linked: Co
 
 
 def step_failure(ticket: Ticket, step_of: Stamp, ending: Ending) -> Report:
-    ending = Ending(ending.outcome, f"A step of its replacement ended it. {ending.reason}")
+    ending = Ending(ending.outcome, as_reason(f"{BY_A_STEP} {ending.reason}"))
     return Report(STEP_FAILED, str(step_of.follows), ticket.token, step_of.attempt - 1, ending)
 
 

@@ -99,12 +99,14 @@ class WorkerNode(Node):
     def on_pulse(self) -> None:
         self._record_spooled()
         if self._watching:
-            self._watching = any(request.ticket for request in self._requests())
+            self._watching = False  # first, so that a message which arrives meanwhile is not overlooked
+            busy = True
             try:
-                self._watching |= self._check_attempts()
-            except BaseException:
-                self._watching = True
-                raise
+                held = any(request.ticket for request in self._requests())
+                busy = self._check_attempts() or held
+            finally:
+                if busy:
+                    self._watching = True
         # Retries and what a dead process left unsent go out even while beat is down.
         due = self.dispatcher.read(lambda tx: polling.due(tx, self.row.app, 0, _STEP + len(self._foreign), False))
         self._foreign.intersection_update(due.firings)
