@@ -10,7 +10,7 @@ from beatstore.rows import ERROR, BatchRow, ExclusiveRow, FiringRow, MisfireRow,
 from beatstore.transaction import Tx
 
 # A trigger is stored as blocked only once it is due, so that taking a name costs the same however many share it.
-_NAME_IS_TAKEN = "EXISTS (SELECT 1 FROM {exclusives} e WHERE e.id = t.exclusive_name AND e.trigger_id <> t.id)"
+NAME_IS_TAKEN = "EXISTS (SELECT 1 FROM {exclusives} e WHERE e.id = t.exclusive_name AND e.trigger_id <> t.id)"
 
 
 def _where(conditions: list[str], **equal: Any) -> tuple[str, dict[str, Any]]:
@@ -36,21 +36,33 @@ def triggers(
     state: State | None = None,
     group: str | None = None,
     task: str | None = None,
+    also: str = "",
+    **values: Any,
 ) -> list[TriggerRow]:
-    """In the order of their keys."""
+    """In the order of their keys. `also` is a further condition, and `values` are its parameters."""
+    common = [also] if also else []
+    if after:
+        if group is not None and group < after.group:
+            return []
+        # Beside an equality on the group, a comparison of whole keys would read the group from its start.
+        if group is None or group == after.group:
+            common.append(tx.dialect.beyond_key() if group is None else "t.name > :name")
+            values |= {"grp": after.group, "name": after.name}
 
     def page(stored_state: State | None, *conditions: str) -> list[TriggerRow]:
-        beyond = [tx.dialect.beyond_key()] if after else []
-        where, given = _where([*conditions, *beyond], state=stored_state and stored_state.value, grp=group, task=task)
-        position: dict[str, Any] = {"grp": after.group, "name": after.name} if after else {}
-        return tx.select(TriggerRow, f"{where} ORDER BY t.grp, t.name LIMIT {limit}", **given, **position)
+        where, given = _where([*conditions, *common], state=stored_state and stored_state.value, grp=group, task=task)
+        return tx.select(TriggerRow, f"{where} ORDER BY t.grp, t.name LIMIT {limit}", **given, **values)
 
-    rows = page(state, f"NOT {_NAME_IS_TAKEN}") if state is State.NORMAL else page(state)
-    if state is State.BLOCKED and tx.rows("SELECT 1 FROM {exclusives} WHERE firing_id IS NOT NULL LIMIT 1"):
-        in_line = "t.exclusive_name IN (SELECT id FROM {exclusives} WHERE firing_id IS NOT NULL)"
-        rows += page(State.NORMAL, in_line, _NAME_IS_TAKEN)
+    rows = page(state, f"NOT {NAME_IS_TAKEN}") if state is State.NORMAL else page(state)
+    if state is State.BLOCKED and (taken := taken_names(tx)):
+        values["taken"] = taken
+        rows += page(State.NORMAL, "t.exclusive_name IN :taken", NAME_IS_TAKEN)
         rows = sorted(rows, key=lambda row: (row.grp, row.name))[:limit]
     return show_blocked(tx, rows)
+
+
+def taken_names(tx: Tx) -> list[str]:
+    return tx.column("SELECT id FROM {exclusives} WHERE firing_id IS NOT NULL")
 
 
 def history(
@@ -69,16 +81,19 @@ def history(
     return tx.select(RecordRow, f"{where} ORDER BY t.seq DESC LIMIT {limit}", before=before, **given)
 
 
-def misfires(tx: Tx, limit: int, before: int | None = None, trigger: Key | None = None) -> list[MisfireRow]:
+def misfires(
+    tx: Tx, limit: int, before: int | None = None, trigger: Key | None = None, reason: str | None = None
+) -> list[MisfireRow]:
     """Newest first."""
     beyond = [] if before is None else ["t.seq < :before"]
-    where, given = _where(beyond, grp=trigger and trigger.group, name=trigger and trigger.name)
+    where, given = _where(beyond, grp=trigger and trigger.group, name=trigger and trigger.name, reason=reason)
     return tx.select(MisfireRow, f"{where} ORDER BY t.seq DESC LIMIT {limit}", before=before, **given)
 
 
-def batches(tx: Tx, limit: int, before: str | None = None) -> list[BatchRow]:
-    """Newest first."""
-    where, _ = _where(["COALESCE(t.finished_at, 1) > 0", *(["t.id < :before"] if before else [])])
+def batches(tx: Tx, limit: int, before: str | None = None, active: bool | None = None) -> list[BatchRow]:
+    """Newest first. One that is being pruned has the end time 0, and is left out."""
+    which = {None: "COALESCE(t.finished_at, 1) > 0", True: "t.finished_at IS NULL", False: "t.finished_at > 0"}
+    where, _ = _where([which[active], *(["t.id < :before"] if before else [])])
     return tx.select(BatchRow, f"{where} ORDER BY t.id DESC LIMIT {limit}", before=before)
 
 

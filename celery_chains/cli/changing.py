@@ -1,0 +1,128 @@
+"""The verbs that change the store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from beatstore.model import Misfire, Overlap
+from celery_chains.cli import terminal
+from celery_chains.cli.common import group_option, key_of, verb
+from celery_chains.operating import requests, shapes, verbs
+from celery_chains.operating.desk import Desk
+from celery_chains.operating.shapes import Shape
+
+group = click.Group()
+
+
+def _do(what: str, as_json: bool, work: Callable[[], Shape]) -> None:
+    with terminal.working(what):
+        result = work()
+    if as_json:
+        terminal.as_json(shapes.plain(result))
+    else:
+        terminal.say(result["message"])
+
+
+def _add_switch(name: str, summary: str, whole: Callable[[Desk, str], Shape]) -> None:
+    @verb(group, name, help=f"{summary} With --group and no NAME, the whole group.")
+    @click.argument("trigger", metavar="[NAME]", required=False)
+    @group_option
+    def switch(desk: Desk, trigger: str | None, group: str | None, as_json: bool) -> None:
+        if trigger is not None:
+            _do(name, as_json, lambda: verbs.ON_A_TRIGGER[name](desk, key_of(trigger, group)))
+        elif group is not None:
+            _do(f"{name} {group}", as_json, lambda: whole(desk, requests.OfGroup.of({"group": group}).group))
+        else:
+            raise click.UsageError("Name a trigger, or a whole group with --group.")
+
+
+def _add_simple(name: str, summary: str) -> None:
+    @verb(group, name, help=summary)
+    @click.argument("trigger", metavar="NAME")
+    @group_option
+    def simple(desk: Desk, trigger: str, group: str | None, as_json: bool) -> None:
+        _do(name, as_json, lambda: verbs.ON_A_TRIGGER[name](desk, key_of(trigger, group)))
+
+
+_add_switch("pause", "Stop a trigger from firing.", verbs.pause_group)
+_add_switch("resume", "Let a paused trigger go on from its next slot.", verbs.resume_group)
+_add_simple("fire", "Fire a trigger now, leaving its schedule as it is.")
+_add_simple("start", "Start a held job, by its name or id.")
+_add_simple("reset", "Take a trigger out of error.")
+_add_simple("remove", "Remove a trigger. A firing of it that is unfinished carries on.")
+
+
+@verb(group, "backfill")
+@click.argument("name")
+@click.argument("period", metavar="[START END]", nargs=-1)
+@group_option
+@click.option("--start", "--from", metavar="TIME", help="Such as 2030-01-31T00:00Z. It needs a zone.")
+@click.option("--end", "--to", metavar="TIME")
+def backfill(desk: Desk, name: str, period: tuple[str, ...], group: str | None, as_json: bool, **ends: Any) -> None:
+    """Run a trigger's past slots from START to END, both included."""
+    times = [time for time in (ends["start"], *period, ends["end"]) if time is not None]
+    if len(times) != 2:
+        raise click.UsageError("Give one start and one end, such as --start 2030-01-01T00:00Z --end 2030-01-31T00:00Z.")
+    asked = requests.Backfill.of({"start": times[0], "end": times[1]})
+    _do("backfill", as_json, lambda: verbs.backfill(desk, key_of(name, group), asked))
+
+
+@verb(group, "update")
+@click.argument("name")
+@group_option
+@click.option("--overlap", metavar="POLICY", help=", ".join(Overlap))
+@click.option("--misfire", metavar="POLICY", help=", ".join(Misfire))
+@click.option("--schedule", metavar="EXPRESSION", help='Cron, a recurrence rule, or "every 5 minutes".')
+@click.option("--start-at", metavar="TIME")
+@click.option("--end-at", metavar="TIME")
+@click.option("--jitter", type=float, metavar="SECONDS")
+@click.option("--fire-priority", type=int)
+@click.option("--description")
+def update(desk: Desk, name: str, group: str | None, as_json: bool, **fields: Any) -> None:
+    """Change a trigger's overlap policy, schedule or other fields."""
+    body = requests.Fields.of({field: value for field, value in fields.items() if value is not None})
+    _do("update", as_json, lambda: verbs.update(desk, key_of(name, group), body))
+
+
+@verb(group, "cancel")
+@click.argument("id")
+@click.option(
+    "--terminate", is_flag=True, help="End the pool process of a running task, in place of asking it to stop."
+)
+def cancel(desk: Desk, id: str, terminate: bool, as_json: bool) -> None:
+    """Cancel a job, a firing or a whole batch."""
+    _do("cancel", as_json, lambda: verbs.cancel(desk, id, terminate))
+
+
+@verb(group, "retry")
+@click.argument("id")
+def retry(desk: Desk, id: str, as_json: bool) -> None:
+    """Run a finished job or firing again, with what it discarded below it."""
+    _do("retry", as_json, lambda: verbs.retry(desk, id))
+
+
+@verb(group, "load")
+@click.argument("path")
+def load(desk: Desk, path: str, as_json: bool) -> None:
+    """Store the triggers of a schedule file, all or none."""
+    with terminal.working(f"load {path}"):
+        result = desk.chains.load(path)
+    if as_json:
+        terminal.as_json(shapes.plain(result))
+    else:
+        for line in str(result).split("\n"):
+            terminal.say(line)
+
+
+@verb(group, "migrate")
+def migrate(desk: Desk, as_json: bool) -> None:
+    """Build the store's tables, or bring them up to date."""
+
+    def work() -> Shape:
+        version = desk.chains.migrate()
+        return {"version": version, "message": f"The store at {desk.database.label} has schema version {version}."}
+
+    _do("migrate", as_json, work)

@@ -1,0 +1,167 @@
+"""Which fields the terminal shows of each shape, and under which titles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from beatstore.model import DEFAULT_GROUP, Key
+from celery_chains.operating import words
+from celery_chains.operating.desk import Desk
+from celery_chains.operating.shapes import Shape
+
+Pairs = list[tuple[str, Any]]
+
+EMPTY = {
+    "triggers": "There are no triggers. Beat stores those that the app declares when it starts.",
+    "history": "No firing has ended yet.",
+    "misfires": "No slot has been missed or skipped.",
+    "batches": "There are no batches.",
+    "members": "The batch is empty.",
+    "running": "Nothing is running.",
+    "nodes": "No scheduler or worker is known to the store.",
+}
+
+
+def _time(desk: Desk, moment: str | None) -> str | None:
+    return moment and desk.clock(moment)
+
+
+def _key(item: Shape) -> Shape:
+    named = item["trigger"] not in (None, item.get("id"))
+    return {"Trigger": item["trigger"] if named else None, "Group": _group(item)}
+
+
+def _group(item: Shape) -> str | None:
+    return None if item["group"] == DEFAULT_GROUP else item["group"]
+
+
+def _parent(item: Shape) -> str | None:
+    if item["after"] is None:
+        return None
+    parent = Key(item["after"], item["after_group"]) if item["after_group"] else f"{item['after_kind']} {item['after']}"
+    return f"{parent}, {words.condition(item['on'])}"
+
+
+def _took(item: Shape) -> str | None:
+    if not (item.get("started_at") and item.get("finished_at")):
+        return None
+    start, end = (datetime.fromisoformat(item[name]) for name in ("started_at", "finished_at"))
+    return words.span((end - start).total_seconds())
+
+
+def _brief(text: str | None) -> str | None:
+    return text if text is None or len(text) <= 160 else f"{text[:159]}…"
+
+
+def _trigger(desk: Desk, item: Shape) -> Shape:
+    return {
+        "Name": item["name"],
+        "Group": _group(item),
+        "State": item["state"],
+        "Task": item["task"],
+        "Schedule": item["schedule_text"],
+        "Next": None if item["state"] == "paused" else _time(desk, item["next_fire_at"]),
+        "After": _parent(item),
+        "Overlap": None if item["overlap"] == "allow_all" else item["overlap"],
+        "Reason": _brief(item["reason"]),
+    }
+
+
+def _record(desk: Desk, item: Shape) -> Shape:
+    ending = {"Outcome": item["outcome"], "Finished": _time(desk, item["finished_at"]), "Took": _took(item)}
+    return {"Id": item["id"], **_key(item), "Task": item["task"], **ending, "Reason": _brief(item["reason"])}
+
+
+def _misfire(desk: Desk, item: Shape) -> Shape:
+    slots = {"First slot": _time(desk, item["scheduled_at"]), "Last slot": _time(desk, item["last_scheduled_at"])}
+    return {**_key(item), "Reason": item["reason"], "Slots": item["count"], **slots}
+
+
+def _batch(desk: Desk, item: Shape) -> Shape:
+    counts = {name.title(): item[name] for name in ("total", "pending", "succeeded", "failed")}
+    times = {"Created": _time(desk, item["created_at"]), "Finished": _time(desk, item["finished_at"])}
+    return {"Id": item["id"], "Name": item["name"], "Status": item["outcome"] or "active", **counts, **times}
+
+
+def _member(desk: Desk, item: Shape) -> Shape:
+    ending = {"Status": item["status"], "Took": _took(item), "Reason": _brief(item["reason"])}
+    return {"Position": item["position"], "Id": item["id"], "Task": item["task"], **ending}
+
+
+def _firing(desk: Desk, item: Shape) -> Shape:
+    progress = {"State": item["state"], "Attempt": item["attempt"], "Started": _time(desk, item["started_at"])}
+    return {"Id": item["id"], **_key(item), "Task": item["task"], "Queue": item["queue"], **progress}
+
+
+def _node(desk: Desk, item: Shape) -> Shape:
+    life = {"Status": "live" if item["live"] else "silent", "Last heard": _time(desk, item["seen_at"])}
+    return {"Name": item["name"], "Kind": item["kind"], "App": item["app"], **life, "Queues": ", ".join(item["queues"])}
+
+
+def event(desk: Desk, item: Shape) -> Shape:
+    note = words.counted(item["count"], "slot") if "count" in item else _brief(item["reason"])
+    when = _time(desk, item["scheduled_at"])
+    return {"Slot": when, "Status": item["status"], "Took": _took(item), "Id": item.get("id"), "Note": note}
+
+
+def slot(desk: Desk, moment: datetime) -> Shape:
+    return {
+        "Day": moment.astimezone(desk.zone).strftime("%a"),
+        "Time": desk.clock(moment),
+        "From now": words.relative((moment - datetime.now(UTC)).total_seconds()),
+    }
+
+
+def _why(item: Shape) -> Pairs:
+    return [
+        (title if place == 0 else "", line)
+        for title, lines in (("Why", item["facts"]), ("Fix", item["fixes"]))
+        for place, line in enumerate(lines)
+    ]
+
+
+def _titled(item: Shape, names: str) -> Pairs:
+    return [(name.replace("_", " ").capitalize(), item[name]) for name in names.split()]
+
+
+def _trigger_details(desk: Desk, item: Shape) -> Pairs:
+    return [
+        *_titled(item, "name group state"),
+        *_why(item),
+        *_titled(item, "task args kwargs options payload description"),
+        ("Schedule", item["schedule_text"]),
+        ("After", _parent(item)),
+        ("Next", ", ".join(map(desk.clock, item["upcoming"][:3]))),
+        ("Ends", _time(desk, item["end_at"])),
+        *_titled(item, "overlap misfire exclusive recover jitter calendar declared_by id"),
+    ]
+
+
+def _job_details(desk: Desk, item: Shape) -> Pairs:
+    times = [(name.title(), _time(desk, item[f"{name}_at"])) for name in ("scheduled", "started", "finished")]
+    return [
+        *_titled(item, "id status"),
+        *_why(item),
+        *_key(item).items(),
+        *_titled(item, "task args kwargs payload attempts parent_id batch_id"),
+        *times,
+        ("Result", None if item["result"] is None else repr(item["result"])[:2000]),
+    ]
+
+
+ROWS: dict[str, Callable[[Desk, Shape], Shape]] = {
+    "triggers": _trigger,
+    "history": _record,
+    "misfires": _misfire,
+    "batches": _batch,
+    "members": _member,
+    "running": _firing,
+    "nodes": _node,
+}
+DETAILS: dict[str, Callable[[Desk, Shape], Pairs]] = {
+    "trigger": _trigger_details,
+    "job": _job_details,
+    "batch": lambda desk, item: list(_batch(desk, item).items()),
+}

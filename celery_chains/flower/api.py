@@ -1,0 +1,191 @@
+"""JSON under /api/chains/."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from tornado.web import HTTPError
+
+from beatstore.errors import ChainsError, ParentNotFound
+from beatstore.model import Key
+from beatstore.text import masked
+from celery_chains.flower.guard import NO_AUTHENTICATION, Guarded
+from celery_chains.operating import details, doctor, graphs, listings, requests, shapes, verbs
+from celery_chains.operating.desk import require
+
+_LARGEST_BODY = 4 * 1024 * 1024
+_BOXES = 200
+
+
+class Api(Guarded):
+    def prepare(self) -> None:
+        if not self.trusted:
+            raise HTTPError(401, NO_AUTHENTICATION)
+        super().prepare()
+
+    def body(self) -> dict[str, Any]:
+        raw = self.request.body
+        if len(raw) > _LARGEST_BODY:
+            raise HTTPError(413, "The body is larger than 4 MiB.")
+        try:
+            given = json.loads(raw) if raw.strip() else {}
+        except (ValueError, RecursionError) as error:
+            raise requests.BadField("body", f"it is not JSON ({error}).") from None
+        if not isinstance(given, dict):
+            raise requests.BadField("body", "it must be a JSON object.")
+        return given
+
+    def arguments(self) -> dict[str, Any]:
+        """A verb takes its arguments in the body or the query."""
+        return {name: value for name, value in self.filters().items() if name != "_xsrf"} | self.body()
+
+    def write_error(self, status_code: int, **kwargs: Any) -> None:
+        error = kwargs.get("exc_info", (None, None))[1]
+        message = (error.get_message() if isinstance(error, HTTPError) else None) or self._reason
+        if isinstance(error, ChainsError):
+            status_code, message = self.failure(error)
+        self.set_status(status_code)
+        if status_code == 401 and self.application.options.basic_auth:
+            self.set_header("WWW-Authenticate", 'Basic realm="flower"')
+        field = "after" if isinstance(error, ParentNotFound) else getattr(error, "field", None)
+        self.finish({"error": masked(message), "field": field})
+
+
+class Listing(Api):
+    async def get(self, listing: str, id: str | None = None) -> None:
+        of, filters = [] if id is None else [self.id(id)], self.filters()
+        page = await self.ask(lambda: listings.fetch(self.desk, listing, filters, *of))
+        self.write({"items": page.items, "next": page.next} | ({} if page.thorough else {"partial": True}))
+
+
+class OneTrigger(Api):
+    async def _show(self, key: Key) -> None:
+        self.write(await self.ask(lambda: self.desk.read(lambda tx: details.trigger(self.desk, tx, require(tx, key)))))
+
+    async def _show_if_there(self, key: Key) -> None:
+        """A one-off that was due may have run and gone between the write and this read."""
+        try:
+            await self._show(key)
+        except ChainsError:
+            self.write({"name": key.name, "group": key.group})
+
+    async def get(self, group: str, name: str) -> None:
+        await self._show(self.key(group, name))
+
+    async def put(self, group: str, name: str) -> None:
+        key, body = self.key(group, name), requests.Fields.of(self.body())
+        self.set_status(201 if await self.ask(lambda: verbs.put(self.desk, key, body)) else 200)
+        await self._show_if_there(key)
+
+    async def patch(self, group: str, name: str) -> None:
+        key, body = self.key(group, name), requests.Fields.of(self.body())
+        await self.ask(lambda: verbs.update(self.desk, key, body))
+        await self._show_if_there(key)
+
+    async def delete(self, group: str, name: str) -> None:
+        key = self.key(group, name)
+        self.write(shapes.plain(await self.ask(lambda: verbs.remove(self.desk, key))))
+
+
+class TriggerVerb(Api):
+    async def post(self, group: str, name: str, verb: str) -> None:
+        key = self.key(group, name)
+        if verb == "backfill":
+            period = requests.Backfill.of(self.arguments())
+            result = await self.ask(lambda: verbs.backfill(self.desk, key, period))
+        else:
+            requests.Request.of(self.arguments())
+            result = await self.ask(lambda: verbs.ON_A_TRIGGER[verb.removesuffix("_now")](self.desk, key))
+        self.write(shapes.plain(result))
+
+
+class TriggerNext(Api):
+    async def get(self, group: str, name: str) -> None:
+        key, count = self.key(group, name), requests.Upcoming.of(self.filters()).count
+        slots = await self.ask(lambda: self.desk.read(lambda tx: details.upcoming(tx, require(tx, key), count)))
+        self.write({"items": [{"scheduled_at": shapes.moment(slot)} for slot in slots], "next": None})
+
+
+class GroupVerb(Api):
+    async def post(self, group: str, verb: str) -> None:
+        requests.Request.of(self.arguments())
+        group = requests.OfGroup.of(self.parts(group=group)).group
+        act = verbs.pause_group if verb == "pause" else verbs.resume_group
+        self.write(shapes.plain(await self.ask(lambda: act(self.desk, group))))
+
+
+class OneJob(Api):
+    async def get(self, id: str) -> None:
+        id, desk = self.id(id), self.desk
+        self.write(await self.ask(lambda: desk.read(lambda tx: details.job(desk, tx, details.require_run(tx, id)))))
+
+
+class JobVerb(Api):
+    async def post(self, id: str, verb: str) -> None:
+        id, desk = self.id(id), self.desk
+        if verb == "cancel":
+            terminate = requests.Cancel.of(self.arguments()).terminate
+            result = await self.ask(lambda: verbs.cancel(desk, id, terminate))
+        else:
+            requests.Request.of(self.arguments())
+            result = await self.ask(lambda: verbs.retry(desk, id) if verb == "retry" else verbs.start(desk, Key(id)))
+        self.write(shapes.plain(result))
+
+
+class OneBatch(Api):
+    async def get(self, id: str) -> None:
+        id = self.id(id)
+        row = await self.ask(lambda: self.desk.read(lambda tx: listings.require_batch(tx, id)))
+        self.write(shapes.batch(self.desk, row))
+
+
+class Graph(Api):
+    async def get(self, group: str = "", name: str = "", id: str = "") -> None:
+        if name or id:
+            key = self.key(group, name) if name else Key(self.id(id))
+            boxes = await self.ask(lambda: self.desk.read(lambda tx: graphs.around(tx, graphs.locate(tx, key), _BOXES)))
+        else:
+            boxes = await self.ask(lambda: self.desk.read(lambda tx: graphs.overview(tx, _BOXES)))
+        self.write({"items": boxes, "next": None})
+
+
+class Doctor(Api):
+    async def get(self) -> None:
+        findings = await self.ask(lambda: list(doctor.examine(self.desk)))
+        healthy = all(finding.status != doctor.PROBLEM for finding in findings)
+        self.set_status(200 if healthy else 503)
+        self.write({"healthy": healthy, "items": [asdict(finding) for finding in findings]})
+
+
+class Unknown(Api):
+    def prepare(self) -> None:
+        super().prepare()
+        raise HTTPError(404, "There is no such route.")
+
+
+_TRIGGER = "triggers/(?P<group>[^/]+)/(?P<name>[^/]+)"
+_JOB, _BATCH = "(?:jobs|firings)/(?P<id>[^/]+)", "batches/(?P<id>[^/]+)"
+
+ROUTES: list[tuple[Any, ...]] = [
+    (f"/api/chains/{path}/?", handler)
+    for path, handler in (
+        ("(?P<listing>triggers|history|misfires|batches|running|nodes)", Listing),
+        (_TRIGGER, OneTrigger),
+        (f"{_TRIGGER}/(?P<verb>pause|resume|fire|fire_now|backfill|reset|remove|start)", TriggerVerb),
+        (f"{_TRIGGER}/next", TriggerNext),
+        (f"{_TRIGGER}/graph", Graph),
+        ("groups/(?P<group>[^/]+)/(?P<verb>pause|resume)", GroupVerb),
+        (_JOB, OneJob),
+        (f"{_JOB}/(?P<verb>cancel|retry|start)", JobVerb),
+        (f"{_JOB}/graph", Graph),
+        (_BATCH, OneBatch),
+        (f"{_BATCH}/(?P<listing>members)", Listing),
+        (f"{_BATCH}/(?P<verb>cancel)", JobVerb),
+        (f"{_BATCH}/graph", Graph),
+        ("graph", Graph),
+        ("doctor", Doctor),
+        (".*", Unknown),
+    )
+]

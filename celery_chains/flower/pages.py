@@ -1,0 +1,172 @@
+"""The pages under /chains/. They only read: their buttons call the API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from beatstore import queries, searching, surveys
+from beatstore.errors import ChainsError
+from beatstore.model import Key
+from beatstore.rows import RecordRow
+from beatstore.transaction import Tx
+from celery_chains.flower.guard import Guarded
+from celery_chains.flower.view import COUNTED, View
+from celery_chains.operating import details, doctor, graphs, listings, requests, shapes
+from celery_chains.operating.desk import find, missing
+
+_ROWS, _BOXES, _STRIP, _TIMELINE = 50, 80, 12, 20
+_USUAL = {"running": {"include_queued": True}}
+_STATIC = Path(__file__).with_name("static")
+
+
+class Page(Guarded):
+    section = "triggers"
+
+    def refuse_anonymous(self) -> None:
+        if self.writes:
+            super().refuse_anonymous()
+        self.redirect(f"{self.get_login_url()}?{urlencode({'next': self.request.uri})}")
+
+    def get_template_namespace(self) -> dict[str, Any]:
+        return {**super().get_template_namespace(), "v": View(self)}
+
+    async def show(self, template: str, look: Callable[[Tx], dict[str, Any]]) -> None:
+        def gather(tx: Tx) -> dict[str, Any]:
+            return {**look(tx), "no_scheduler": "scheduler" not in surveys.live_counts(tx)}
+
+        self.set_header("Cache-Control", "no-store")
+        self.set_header("X-Frame-Options", "SAMEORIGIN")  # a framed page could be made to press its own buttons
+        self.render(f"chains/{template}.html", **await self.ask(lambda: self.desk.read(gather)))
+
+    def asked(self, listing: str, **usual: Any) -> Any:
+        """A page's address may carry more than its filters, and a page is never longer than usual."""
+        model = listings.LISTINGS[listing][0]
+        given = {name: value for name, value in self.filters().items() if name in model.model_fields and value.strip()}
+        return model.of({**usual, **given, "limit": _ROWS})
+
+    def write_error(self, status_code: int, **kwargs: Any) -> None:
+        error = kwargs.get("exc_info", (None, None))[1]
+        if not isinstance(error, ChainsError):
+            super().write_error(status_code, **kwargs)
+            return
+        status_code, message = self.failure(error)
+        self.set_status(status_code)
+        self.render("chains/trouble.html", status=status_code, message=message, no_scheduler=False)
+
+
+class Triggers(Page):
+    async def get(self) -> None:
+        asked = self.asked("triggers")
+
+        def look(tx: Tx) -> dict[str, Any]:
+            page = listings.triggers(self.desk, tx, asked)
+            keys = [Key(item["name"], item["group"]) for item in page.items if item["name"] != item["id"]]
+            return {
+                "page": page,
+                "asked": asked,
+                "recent": surveys.recent_outcomes(tx, keys, _STRIP),
+                "counts": surveys.state_counts(tx, COUNTED),
+                "groups": searching.groups(tx),
+                "paused_groups": surveys.paused_groups(tx),
+            }
+
+        await self.show("triggers", look)
+
+
+class OneTrigger(Page):
+    async def get(self, group: str, name: str) -> None:
+        key, desk = self.key(group, name), self.desk
+
+        def look(tx: Tx) -> dict[str, Any]:
+            row = find(tx, key)
+            stored_key = row.key if row else key
+            last: RecordRow | None = next(iter(queries.history(tx, 1, trigger=stored_key)), None)
+            if row is None and last is None:
+                raise missing(tx, key)
+            running = surveys.unfinished(tx, row.id, 1) if row and not row.recurring else []
+            return {
+                "key": stored_key,
+                "item": row and details.trigger(desk, tx, row),
+                "timeline": details.timeline(desk, tx, stored_key, row, _TIMELINE),
+                "tree": graphs.around(tx, running[0] if running else row, _BOXES) if row else [],
+                "last_tree": graphs.around(tx, last, _BOXES) if last else [],
+            }
+
+        await self.show("trigger", look)
+
+
+class OneJob(Page):
+    section = "history"
+
+    async def get(self, id: str) -> None:
+        id = self.id(id)
+
+        def look(tx: Tx) -> dict[str, Any]:
+            row = details.require_run(tx, id)
+            return {"item": details.job(self.desk, tx, row), "tree": graphs.around(tx, row, _BOXES)}
+
+        await self.show("job", look)
+
+
+class Listing(Page):
+    async def get(self, listing: str) -> None:
+        self.section = listing
+        asked, read = self.asked(listing, **_USUAL.get(listing, {})), listings.LISTINGS[listing][1]
+        await self.show(listing, lambda tx: {"page": read(self.desk, tx, asked), "asked": asked})
+
+
+class OneBatch(Page):
+    section = "batches"
+
+    async def get(self, id: str) -> None:
+        id, asked = self.id(id), self.asked("members")
+
+        def look(tx: Tx) -> dict[str, Any]:
+            row = listings.require_batch(tx, id)
+            return {
+                "item": shapes.batch(self.desk, row),
+                "page": listings.members(self.desk, tx, asked, id),
+                "tree": graphs.around(tx, row, _BOXES),
+            }
+
+        await self.show("batch", look)
+
+
+class Overview(Page):
+    section = "graph"
+
+    async def get(self) -> None:
+        await self.show("graph", lambda tx: {"tree": graphs.overview(tx, _BOXES)})
+
+
+class Nodes(Page):
+    section = "nodes"
+
+    async def get(self) -> None:
+        checks = [check for check in doctor.CHECKS if check != "broker"]  # Flower has a page for the broker
+        findings = await self.ask(lambda: list(doctor.examine(self.desk, checks)))
+        await self.show(
+            "nodes", lambda tx: {"page": listings.nodes(self.desk, tx, requests.Paged()), "findings": findings}
+        )
+
+
+class Asset(Page):
+    def get(self, name: str) -> None:
+        self.set_header("Content-Type", f"text/{'css' if name.endswith('css') else 'javascript'}; charset=utf-8")
+        self.set_header("Cache-Control", "no-cache")
+        self.write((_STATIC / name).read_bytes())
+
+
+ROUTES: list[tuple[Any, ...]] = [
+    ("/chains(?:/triggers)?/?", Triggers),
+    ("/chains/triggers/(?P<group>[^/]+)/(?P<name>[^/]+)", OneTrigger),
+    ("/chains/jobs/(?P<id>[^/]+)", OneJob),
+    ("/chains/(?P<listing>history|misfires|batches|running)/?", Listing),
+    ("/chains/batches/(?P<id>[^/]+)", OneBatch),
+    ("/chains/graph/?", Overview),
+    ("/chains/nodes/?", Nodes),
+    (r"/chains/static/(?P<name>chains\.css|chains\.js)", Asset),
+]

@@ -1,0 +1,200 @@
+"""Health checks. They change nothing, and need no scheduler or worker to be alive."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from beatstore import queries, surveys, versions
+from beatstore.errors import ChainsError, SchemaMismatch
+from beatstore.model import SECOND, State, micros
+from beatstore.rows import NodeRow, TriggerRow
+from beatstore.text import error_text, masked
+from beatstore.transaction import Tx
+from celery_chains.operating import routing, words
+from celery_chains.operating.desk import Desk
+from celery_chains.operating.explaining import OVERDUE, START_BEAT
+
+OK, WARNING, PROBLEM, SKIPPED = "ok", "warning", "problem", "skipped"
+CHECKS = ("store", "schema", "broker", "schedulers", "overdue", "queues", "tasks", "links", "parked")
+
+_SAMPLE = 500
+_BROKER_TIMEOUT = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: str
+    message: str
+    fix: str | None = None
+
+
+class _Worker(NamedTuple):
+    queues: Collection[str]
+    tasks: Collection[str]
+
+
+_Verdict = tuple[str, str] | tuple[str, str, str]
+
+
+def examine(desk: Desk, only: Collection[str] = CHECKS) -> Iterator[Finding]:
+    """If the store is unusable that is always reported, since every other check but the broker's needs it."""
+    usable = True
+    for check in CHECKS:
+        basic = check in ("store", "schema") and set(only) != {"broker"}
+        if check not in only and not basic:
+            continue
+        if check == "broker":
+            verdict = _broker(desk)
+        elif not usable:
+            verdict = (SKIPPED, "It needs the store.")
+        else:
+            verdict = _verdict(desk, check)
+            usable = not (basic and verdict[0] == PROBLEM)
+        if check in only or verdict[0] == PROBLEM:
+            yield Finding(check, verdict[0], *map(masked, verdict[1:]))
+
+
+def _verdict(desk: Desk, check: str) -> _Verdict:
+    try:
+        if check in ("store", "schema"):
+            return _store(desk) if check == "store" else _schema(desk)
+        examination: Callable[[Tx], _Verdict] = lambda tx: getattr(_Examination(desk, tx), check)()  # noqa: E731
+        return desk.read(examination)
+    except ChainsError as error:
+        return PROBLEM, str(desk.error(str(error)))
+
+
+def _store(desk: Desk) -> _Verdict:
+    database = desk.database
+    where = database.label if desk.reveals else "The store"
+    is_file = database.context.dialect.name == "sqlite" and "uri" not in database.url.query
+    if is_file and not os.path.exists(str(database.url.database)):
+        return PROBLEM, f"{where} does not exist.", "Check chains_store_url and the working directory, or run migrate."
+    with database.connect(atomic=False) as tx:
+        tx.value("SELECT 1")
+    return OK, f"{where} answers."
+
+
+def _schema(desk: Desk) -> _Verdict:
+    with desk.database.connect(atomic=False) as tx:
+        version = versions.found_version(tx)
+    if version is None:
+        fix = "Check chains_store_url and chains_table_prefix. If they are right, start beat or run migrate."
+        return PROBLEM, "The store has no tables, so no node has ever used it.", fix
+    try:
+        versions.check(version, desk.database.label)
+    except SchemaMismatch as error:
+        return PROBLEM, str(error)
+    return OK, f"Version {version}."
+
+
+def _broker(desk: Desk) -> _Verdict:
+    where, fix = "The broker", "Check broker_url, and that the broker is running. Firings wait in the store meanwhile."
+    try:
+        with desk.app.connection_for_write(connect_timeout=_BROKER_TIMEOUT) as connection:
+            where = connection.as_uri()
+            # Redis goes by these in place of connect_timeout, and would wait for good on a frozen server.
+            if connection.transport.driver_type == "redis":
+                limits = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _BROKER_TIMEOUT)
+                connection.transport_options = {**connection.transport_options, **limits}
+            connection.ensure_connection(max_retries=0)
+    except Exception as error:  # each transport has errors of its own
+        return PROBLEM, f"{where} cannot be reached: {error_text(error)}", fix
+    return OK, f"{where} answers."
+
+
+class _Examination:
+    def __init__(self, desk: Desk, tx: Tx) -> None:
+        self.desk, self.tx = desk, tx
+
+    @cached_property
+    def workers(self) -> list[_Worker]:
+        live = surveys.live_nodes(self.tx, "worker")
+        return [_Worker(json.loads(node.queues), json.loads(node.tasks)) for node in live]
+
+    @cached_property
+    def sample(self) -> list[TriggerRow]:
+        """A trigger of every task, and those that fire soonest. Untracked ones go to workers that we cannot see."""
+        rows = (*surveys.one_per_task(self.tx, _SAMPLE), *surveys.soonest(self.tx, _SAMPLE))
+        return [row for row in rows if row.tracked]
+
+    def schedulers(self) -> _Verdict:
+        live: list[NodeRow] = surveys.live_nodes(self.tx, "scheduler")
+        if not live:
+            return PROBLEM, "No scheduler is running, so nothing that falls due is fired.", START_BEAT
+        declaring = {row.app for row in surveys.soonest(self.tx, _SAMPLE) if row.app}
+        if absent := sorted(declaring - {node.app for node in live}):
+            return PROBLEM, f"No scheduler is running for the app {words.some(absent)}, which has triggers.", START_BEAT
+        return OK, f"{len(live)} live: {words.some(node.name for node in live)}."
+
+    def overdue(self) -> _Verdict:
+        triggers, firings = surveys.overdue(self.tx, _SAMPLE), surveys.unsent(self.tx, _SAMPLE)
+        said = []
+        if triggers.age > OVERDUE:
+            oldest = "".join(f", is {row.key}" for row in surveys.soonest(self.tx, 1))
+            late = words.span(triggers.age / SECOND)
+            said.append(f"{_amount(triggers.size, 'trigger')} overdue. The oldest, {late} late{oldest}.")
+        if firings.age > OVERDUE:
+            late = words.span(firings.age / SECOND)
+            said.append(f"{_amount(firings.size, 'firing')} not sent to the broker, the oldest for {late}.")
+        if not said:
+            return OK, "Nothing is overdue."
+        grave = max(triggers.age, firings.age) > micros(self.desk.runtime.settings.misfire_threshold)
+        return PROBLEM if grave else WARNING, " ".join(said), "See that beat runs and can reach the broker."
+
+    def _unseen_workers(self) -> _Verdict | None:
+        if self.workers or self.sample or self.desk.reports:
+            return None
+        return SKIPPED, "This app's workers do not report to the store. Add Chains(app) to have them checked."
+
+    def queues(self) -> _Verdict:
+        if unseen := self._unseen_workers():
+            return unseen
+        calls = {(row.task, row.message) for row in self.sample}
+        calls |= {(link.child, link.message) for link in surveys.links(self.tx)}
+        needed = {routing.queue_of(self.desk.app, *call) for call in calls}
+        needed |= {queue for queue, _ in surveys.waiting_messages(self.tx, 10 * _SAMPLE)}
+        served = {queue for worker in self.workers for queue in worker.queues}
+        if idle := sorted(queue for queue in needed - served if queue):
+            fix = f"Start a worker: celery -A YOUR_APP worker -Q {','.join(idle[:5])}"
+            return PROBLEM, f"No live worker serves the queue {words.some(idle)}.", fix
+        if not self.workers:
+            return PROBLEM if needed else WARNING, "No worker is running.", "Start one: celery -A YOUR_APP worker"
+        return OK, f"{words.counted(len(self.workers), 'live worker')}, serving {words.some(sorted(served))}."
+
+    def tasks(self) -> _Verdict:
+        if unseen := self._unseen_workers():
+            return unseen
+        needed = {row.task for row in self.sample} | {link.child for link in surveys.links(self.tx)}
+        needed |= {task for _, task in surveys.waiting_messages(self.tx, 10 * _SAMPLE)}
+        known = {task for worker in self.workers for task in worker.tasks} or self.desk.app.tasks.keys()
+        who = "No live worker knows" if self.workers else "This app does not define"
+        if unknown := sorted(needed - known):
+            fix = "Deploy the task to the workers, or correct or remove what names it."
+            return PROBLEM, f"{who} the task {words.some(unknown)}.", fix
+        return OK, f"{words.counted(len(needed), 'task')} in use, and none is unknown."
+
+    def links(self) -> _Verdict:
+        links = surveys.links(self.tx)
+        defined = {task for node in surveys.nodes(self.tx) for task in json.loads(node.tasks)}
+        defined |= self.desk.app.tasks.keys()
+        if loose := [f"{link.parent} (for {link.child})" for link in links if link.parent not in defined]:
+            fix = "Correct the name in @continues_after, or start a worker that has the task."
+            return PROBLEM, f"No node defines the parent task {words.some(loose)}.", fix
+        return OK, f"{words.counted(len(links), 'link')}, and no parent is unknown."
+
+    def parked(self) -> _Verdict:
+        if rows := queries.triggers(self.tx, _SAMPLE, state=State.ERROR):
+            message = f"{_amount(len(rows), 'trigger')} parked in error: {words.some(row.key for row in rows)}."
+            return PROBLEM, message, "Use show to see why, then reset or remove each."
+        return OK, "No trigger is parked in error."
+
+
+def _amount(number: int, noun: str) -> str:
+    return f"{'At least ' if number == _SAMPLE else ''}{words.counted(number, noun)} {'is' if number == 1 else 'are'}"

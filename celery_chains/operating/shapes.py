@@ -1,0 +1,139 @@
+"""Rows as the JSON objects that `--json` prints, the API returns and the pages show."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import math
+from datetime import date, time, timedelta
+from typing import Any
+
+from beatstore import surveys
+from beatstore.model import Key, Outcome, instant_or_none
+from beatstore.rows import BatchRow, FiringRow, LinkRow, MisfireRow, NodeRow, RecordRow, TriggerRow
+from beatstore.schedules.base import Value
+from beatstore.text import masked
+from celery_chains import codec
+from celery_chains.handles import Batch
+from celery_chains.operating import words
+from celery_chains.operating.desk import Desk
+from celery_chains.views import Firing, MisfireRecord, Record, TriggerInfo
+
+Shape = dict[str, Any]
+
+_PRIVATE = ("args", "kwargs", "options", "payload", "result")
+_DEEPEST = 100
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Any value as strict JSON, with the password of every URL in it masked."""
+    if isinstance(value, enum.Enum):
+        return str(value)
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if depth > _DEEPEST:
+        return "…"
+    if dataclasses.is_dataclass(value) and not isinstance(value, Key):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {masked(str(key)): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, Value):
+        return json.loads(value.to_json())
+    return masked(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
+
+
+def moment(micros: int | None) -> str | None:
+    return None if (found := instant_or_none(micros)) is None else found.isoformat()
+
+
+def _guarded(desk: Desk, shape: Shape) -> Shape:
+    return shape if desk.reveals else shape | {name: None for name in _PRIVATE if name in shape}
+
+
+def _keyed(view: Record | MisfireRecord | Firing) -> Shape:
+    key = view.trigger
+    return {**plain(view), "trigger": key and key.name, "group": key and key.group}
+
+
+def trigger(desk: Desk, row: TriggerRow) -> Shape:
+    info = TriggerInfo.of(row, desk.chains)
+    shape = plain(dataclasses.replace(info, after=None)) | {"name": row.name, "group": row.grp}
+    if isinstance(parent := info.after, Key):
+        shape |= {"after": parent.name, "after_group": parent.group, "after_kind": "trigger"}
+    else:
+        kind = parent and ("batch" if isinstance(parent, Batch) else "job")
+        shape |= {"after": parent and parent.id, "after_group": None, "after_kind": kind}
+    in_words = info.schedule.describe() if isinstance(info.schedule, Value) else info.schedule
+    shape |= {"schedule_text": plain(in_words) or "Once", "reason": desk.error(row.reason), "is_job": bool(row.is_job)}
+    return _guarded(desk, shape)
+
+
+def record(desk: Desk, row: RecordRow) -> Shape:
+    ours = row.outcome == Outcome.DISCARDED  # its reason names a parent and an outcome, and quotes no error
+    shape = _keyed(Record.of(row))
+    return _guarded(desk, shape if ours else shape | {"reason": desk.error(row.reason)})
+
+
+def misfire(desk: Desk, row: MisfireRow) -> Shape:
+    return _keyed(MisfireRecord.of(row))
+
+
+def firing(desk: Desk, row: FiringRow) -> Shape:
+    return _keyed(Firing.of(row)) | {"queue": row.queue, "reason": desk.error(row.reason)}
+
+
+def batch(desk: Desk, row: BatchRow) -> Shape:
+    return {
+        "id": row.id,
+        "name": plain(row.name),
+        **{name: getattr(row, name) for name in ("total", "pending", "succeeded", "failed")},
+        "outcome": plain(Batch(row.id, desk.chains, row).outcome),
+        "created_at": moment(row.created_at),
+        "finished_at": moment(row.finished_at),
+    }
+
+
+def status(row: TriggerRow | FiringRow | RecordRow | BatchRow) -> str:
+    """A trigger's state, a record's outcome, or how far a firing or batch has come."""
+    if isinstance(row, BatchRow):
+        return "active" if row.pending else "failed" if row.failed else "succeeded"
+    return row.outcome if isinstance(row, RecordRow) else "queued" if getattr(row, "queued", False) else row.state
+
+
+def job(desk: Desk, row: TriggerRow | FiringRow | RecordRow) -> Shape:
+    """One shape for a job or firing at any point of its life: a record's fields, those unknown so far null."""
+    shape: Shape = dict.fromkeys(field.name for field in dataclasses.fields(Record))
+    if isinstance(row, RecordRow):
+        shape |= record(desk, row)
+    elif isinstance(row, FiringRow):
+        shape |= {name: value for name, value in firing(desk, row).items() if name in shape}
+        shape |= {"attempts": row.attempt - row.queued}
+    else:
+        shape |= {"id": row.id, "trigger": row.name, "task": row.task, "reason": desk.error(row.reason)}
+        shape |= {"scheduled_at": moment(row.slot_at), "attempts": 0, "parent_id": row.parent_id}
+    message = plain(codec.loads(row.message)) or {}
+    shape |= {"group": row.grp, "label": words.label(row), "status": status(row), "batch_id": row.batch_id}
+    shape |= {"args": message.get("args"), "kwargs": message.get("kwargs"), "payload": plain(codec.loads(row.payload))}
+    return _guarded(desk, shape | {"position": row.batch_index})
+
+
+def node(row: NodeRow, now: int) -> Shape:
+    return {
+        **{name: getattr(row, name) for name in ("id", "kind", "name", "app")},
+        "live": surveys.is_live(row, now),
+        "started_at": moment(row.started_at),
+        "seen_at": moment(row.seen_at),
+        "queues": json.loads(row.queues),
+        "tasks": [task for task in json.loads(row.tasks) if not task.startswith("celery.")],
+    }
+
+
+def only_after(link: LinkRow) -> Key | None:
+    return None if link.trigger_name is None else Key(link.trigger_name, str(link.trigger_grp))
