@@ -43,7 +43,7 @@ def _show(result):
     for what, count in audit.seen.items():
         print(f"  {count:>8,} {what}")
     print("  damage:")
-    for figure, findings in {**audit.damage, "nodes that exited by themselves": result.exits}.items():
+    for figure, findings in {**audit.damage, "nodes that crashed or would not stop": result.exits}.items():
         print(f"  {len(findings):>8,} {figure}")
         for finding in findings[:_FINDINGS_SHOWN]:
             print(f"             {finding}")

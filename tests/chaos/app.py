@@ -49,6 +49,7 @@ def work(task, name, seconds=0, fails=False, flaky=False, waits=False):
 
 
 step = app.task(work, name="shop.step", bind=True, throws=(OSError,))
+member = app.task(work, name="shop.member", bind=True, throws=(OSError,), acks_late=True)  # so it is recovered
 leader = app.task(work, name="shop.leader", bind=True, throws=(OSError,))
 
 

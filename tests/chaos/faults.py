@@ -1,9 +1,10 @@
 """What is done to a cluster and its servers. Every fault heals by itself, and several can be under way at once."""
 
 import contextlib
+import re
 import time
 from collections import Counter
-from signal import SIGCONT, SIGSTOP
+from signal import SIGCONT, SIGQUIT, SIGSTOP, SIGTERM
 
 import psutil
 
@@ -17,11 +18,15 @@ DECK = {
     "freeze_scheduler": 1,
     "freeze_worker": 2,
     "freeze_pool_process": 1,
+    "stop_scheduler": 1,
+    "stop_worker": 1,
     "crash_point": 4,
     "restart_database": 1,
     "kill_database": 1,
+    "freeze_database": 1,
     "wipe_broker": 1,
 }
+_TIME_TO_STOP = 60
 
 
 def deal(random, count, kinds=DECK):
@@ -39,8 +44,10 @@ class Faults:
     def __init__(self, cluster, database, broker, random):
         self.cluster, self.database, self.broker, self.random = cluster, database, broker, random
         self.done = Counter()
-        self.exits = []  # nodes that ended without being killed
+        self.exits = []  # nodes that ended unasked, or did not when asked
+        self.celery_crashes = 0  # such workers, where the traceback has no line of ours
         self._lost_after = cluster.settings["chains_lost_after"]
+        self._stopping = set()
         self._healing = {}  # by process: when, and how
 
     def inject(self, kind):
@@ -55,15 +62,23 @@ class Faults:
     def tend(self):
         """Heal what is due, and start again any node that has died. Returns whether everything is whole."""
         for process, (when, heal) in list(self._healing.items()):
-            if time.monotonic() >= when:
+            if time.monotonic() >= when or (process in self._stopping and not process.alive):
                 del self._healing[process]
                 heal()
         for node in self.cluster.nodes:
             if not node.alive and node not in self._healing:
                 if node.returncode != -9:
-                    self.exits.append(f"{node.name} exited with {node.returncode}:\n{node.logs()[-1500:]}")
+                    self._note_exit(node)
                 self._later(node, 0.5, node.restart)
         return not self._healing
+
+    def _note_exit(self, node):
+        """Celery 5.7 can crash by itself when Redis goes away under unacknowledged messages."""
+        _, crashed, traceback = node.latest_logs().partition("Unrecoverable error")
+        if crashed and node in self.cluster.workers and not re.search(r"/(celery_chains|beatstore)/", traceback):
+            self.celery_crashes += 1
+        else:
+            self.exits.append(f"{node.name} exited with {node.returncode}:\n{node.latest_logs()[-1500:]}")
 
     def _later(self, process, seconds, heal):
         self._healing[process] = time.monotonic() + seconds, heal
@@ -91,10 +106,29 @@ class Faults:
         return self._kill(self._pick(self.cluster.workers))
 
     def _kill_pool_process(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if child := self._pick_pool_process():
-                child.kill()
-                return child.pid
+        if child := self._pick_pool_process():
+            _each([child], psutil.Process.kill)
+        return child and child.pid
+
+    def _stop(self, node, number):
+        def start_again():
+            self._stopping.remove(node)
+            if node.alive:
+                self.exits.append(f"{node.name} outlived {number.name} by {_TIME_TO_STOP} s:\n{node.logs()[-1500:]}")
+            node.restart()
+
+        if node:
+            node.signal(number)
+            self._stopping.add(node)
+            self._later(node, _TIME_TO_STOP, start_again)
+        return node and f"{node.name} {number.name}"
+
+    def _stop_scheduler(self):
+        return self._stop(self._pick(self.cluster.schedulers), SIGTERM)
+
+    def _stop_worker(self):
+        """A warm or a cold shutdown."""
+        return self._stop(self._pick(self.cluster.workers), self.random.choice([SIGTERM, SIGQUIT]))
 
     def _freeze_time(self):
         """Either too short to be declared dead, or long enough."""
@@ -121,15 +155,10 @@ class Faults:
         return self._freeze(self._pick(self.cluster.workers))
 
     def _freeze_pool_process(self):
-        def thaw():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.resume()
-
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if child := self._pick_pool_process():
-                child.suspend()
-                self._later(child, self._freeze_time(), thaw)
-                return child.pid
+        if child := self._pick_pool_process():
+            _each([child], psutil.Process.suspend)
+            self._later(child, self._freeze_time(), lambda: _each([child], psutil.Process.resume))
+        return child and child.pid
 
     def _crash_point(self):
         name = self.random.choice(sorted(points.POINTS))
@@ -159,6 +188,24 @@ class Faults:
     def _kill_database(self):
         return self._take_database_down(self.database.kill)
 
+    def _freeze_database(self):
+        """Connections stay open, and nothing answers."""
+        main = psutil.Process(self.database.process.pid)
+        main.suspend()
+        processes = [*self.database.process.children(), main]
+        try:
+            _each(processes, psutil.Process.suspend)
+            self._pause(self._freeze_time())
+        finally:
+            _each(processes, psutil.Process.resume)
+        return self.database.kind
+
     def _wipe_broker(self):
         self.broker.wipe()
         return self.broker.kind
+
+
+def _each(processes, action):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            action(process)

@@ -134,6 +134,7 @@ def run(broker, seed, firings, faults, *, database="postgres", kinds=DECK, keep=
             time.sleep(0.05)
         say("draining")
         audit = drain(cluster, injector.tend, follower)
+        audit.seen["workers that crashed inside Celery, and were started again"] = injector.celery_crashes
         if keep and audit.damage[STUCK]:
             cluster.journal.note(event="unfinished", firings=list(cluster.chains.running(include_queued=True)))
         return Result(audit, injector.done, injector.exits, time.monotonic() - began, finished)

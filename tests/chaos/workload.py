@@ -57,7 +57,7 @@ def random_order(random, name):
                 order.append(job(f"{name}.{n}", order[-1]["name"], on, **behaviour()))
             return order
         case "batch":
-            members = [job(f"{name}.{n}", **behaviour(0.04)) for n in range(random.randint(2, 12))]
+            members = [job(f"{name}.{n}", task="member", **behaviour(0.04)) for n in range(random.randint(2, 12))]
             return [batch(name, members), *handlers]
         case "link":
             return [job(name, task="leader", **behaviour()), link(name)]

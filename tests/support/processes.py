@@ -73,7 +73,11 @@ class Process:
 
     def has_started(self):
         """Whether it has logged its `ready` text since its last start."""
-        return self._ready in self._read_log(self._log_start)
+        return self._ready in self.latest_logs()
+
+    def latest_logs(self):
+        """What it has written since its last start."""
+        return self._read_log(self._log_start)
 
     def wait_for_log(self, text, timeout=TIMEOUT):
         """Wait until it has logged `text` since its last start. Fails at once if it exits without."""
