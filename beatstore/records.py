@@ -129,11 +129,13 @@ def of_batch(tx: Tx, batch: BatchRow, with_results: bool) -> RecordRow:
 def _results(tx: Tx, batch: BatchRow, page: int = 200) -> tuple[str | None, str | None]:
     results, size = ["null"] * batch.total, 0
     query = (
-        "SELECT batch_index, result, result_error FROM {history} "
-        "WHERE batch_id = :batch AND batch_index >= :low AND batch_index < :high AND outcome = 'succeeded'"
+        "SELECT batch_index, outcome, result, result_error FROM {history} "
+        "WHERE batch_id = :batch AND batch_index >= :low AND batch_index < :high"
     )
     for low in range(0, batch.total, page):
-        for index, result, error in tx.rows(query, batch=batch.id, low=low, high=low + page):
+        for index, outcome, result, error in tx.rows(query, batch=batch.id, low=low, high=low + page):
+            if outcome != Outcome.SUCCEEDED:
+                continue
             if error:
                 return None, f"member {index}: {error}"
             results[index] = result or "null"

@@ -69,7 +69,8 @@ def _wait_again(tx: Tx, child: TriggerRow, parent: TriggerRow) -> None:
 
 def _revive(tx: Tx, parents: dict[str, TriggerRow]) -> dict[str, TriggerRow]:
     """One level of the discarded, under their old ids, so that handles to them work again."""
-    discarded = "AND t.outcome = 'discarded' AND t.trigger_id = t.id"
+    # Spelled so that no planner prefers the index on outcomes, and reads every discard for each level.
+    discarded = "AND COALESCE(t.outcome, '') = 'discarded' AND t.trigger_id = t.id"
     below = records.both_views(tx, lambda reader: reader.find(RecordRow, "parent_id", parents, also=discarded))
     parent_of = {record.id: parents[str(record.parent_id)] for record in below}
     discards = _still_discarded(tx, below)

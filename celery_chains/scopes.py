@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def _after_commit(runtime: Runtime, events: list[Event]) -> None:
+    announce(runtime, events)
+    if any(event.name == "finished" for event in events):
+        from celery_chains.final_states import show_for_client
+
+        show_for_client(runtime, events)
+
+
 class Scope:
     """Each call commits by itself."""
 
@@ -26,7 +34,7 @@ class Scope:
 
     def run(self, work: Callable[[Tx], T]) -> T:
         result, tx = self.runtime.database.run(work)
-        announce(self.runtime, tx.events)
+        _after_commit(self.runtime, tx.events)
         return result
 
     def read(self, work: Callable[[Tx], T]) -> T:
@@ -55,7 +63,7 @@ class Scope:
         except _FromTheBlock as carrier:
             own = carrier.args[0]
         else:
-            announce(self.runtime, scope.events)
+            _after_commit(self.runtime, scope.events)
             return
         raise own
 
@@ -132,7 +140,7 @@ class Borrowed(Scope):
 
         result, tx = borrowed.run(self.runtime.database, self.lender, work, writes=writes)
         if events := tx.events:
-            self.lender.after_commit(lambda: announce(self.runtime, events))
+            self.lender.after_commit(lambda: _after_commit(self.runtime, events))
         return result
 
     def transaction(self) -> object | None:
