@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from beatstore import inheritance, links, stopping, triggers
-from beatstore.errors import AlreadyExists
-from beatstore.model import Key, new_id
-from beatstore.rows import DeclarationRow, LinkRow, NodeRow, TriggerRow
+from beatstore import inheritance, links, positions, stopping, triggers
+from beatstore.errors import AlreadyExists, InvalidTrigger
+from beatstore.model import SECOND, Key, instant, new_id
+from beatstore.records import DEFINITION
+from beatstore.rows import ACTIVE, COMPLETE, DeclarationRow, LinkRow, NodeRow, TriggerRow
+from beatstore.schedules import zone
 from beatstore.sql import copy_of
 from beatstore.text import digest
 from beatstore.transaction import Tx
@@ -21,6 +24,47 @@ class Declared:
     digest: str  # while this stays the same, the stored trigger is left alone
     source: str
     last_run: int | None = None  # under another scheduler; counts only when the trigger is first stored
+    job: Key | None = None  # the job of a schedule file that it runs
+    start_in: int | None = None  # its start, counted from when it is stored
+    keeps_position: bool = False  # in place of `start_in`, it takes the start of the trigger that it replaces
+
+
+class Fingerprint(NamedTuple):
+    """The parts of a declaration's digest, which let a later one ask what about it was the same."""
+
+    whole: str
+    timing: str
+    job_group: str
+    job: str
+
+    @classmethod
+    def of(cls, job: Key, whole: str = "", timing: str = "") -> Fingerprint:
+        return cls(whole[:22], timing[:14], cls.of_group(job.group), cls.of_job(job))
+
+    @staticmethod
+    def of_group(group: str) -> str:
+        return digest(group)[:14]
+
+    @staticmethod
+    def of_job(job: Key) -> str:
+        return _id(job)[:14]
+
+    @classmethod
+    def parse(cls, text: str) -> Fingerprint:
+        return cls(text[:22], text[22:36], text[36:50], text[50:])
+
+
+def as_declared(row: TriggerRow, source: str, job: Key | None = None, start_in: int | None = None) -> Declared:
+    values = [getattr(row, name) for name in (*DEFINITION, *triggers.PARENT, "tracked", "entry", "is_job")]
+    if job is None:
+        return Declared(row, digest(values), source)
+    parts = Fingerprint.of(job, digest(values, start_in, job.group, job.name), digest(row.schedule, start_in))
+    return Declared(row, "".join(parts), source, job=job, start_in=start_in)
+
+
+def check_tracking(row: TriggerRow) -> None:
+    if not row.tracked and (row.serial or row.recover or row.parent_kind or row.keep_payload):
+        raise InvalidTrigger(positions.untracked_advice(row.key))
 
 
 def _id(key: Key) -> str:
@@ -33,42 +77,95 @@ def _describe(declaration: DeclarationRow | None) -> str:
     return f"{declaration.source} of the app {declaration.app!r}" if declaration.app else declaration.source
 
 
+def by_keys(tx: Tx, keys: Iterable[Key]) -> dict[Key, DeclarationRow]:
+    return {Key(row.name, row.grp): row for row in tx.find(DeclarationRow, "id", map(_id, keys), "lock")}
+
+
+def is_stored(known: DeclarationRow | None, app: str | None, item: Declared) -> bool:
+    return known is not None and (known.app, known.digest) == (app, item.digest)
+
+
 def declare(tx: Tx, app: str | None, items: Sequence[Declared]) -> tuple[list[Key], list[Key]]:
     """Store those that are new or changed, all or none. Returns their keys, and those whose end has passed.
 
     With no `app` they are loaded at run time, and so may replace whatever else was made at run time.
     """
     links.take_turns(tx)
-    known = {row.id: row for row in tx.find(DeclarationRow, "id", (_id(item.row.key) for item in items), "lock")}
-    changed = [
-        item
-        for item in items
-        if (old := known.get(_id(item.row.key))) is None or (old.app, old.digest) != (app, item.digest)
-    ]
-    existing = triggers.by_keys(tx, (item.row.key for item in changed))
-    rows = []
-    for item in changed:
-        row, old, stored = copy_of(item.row), known.get(_id(item.row.key)), existing.get(item.row.key)
-        if (stored and stored.app != app) or (old and old.app not in (app, None)):
-            owner = f" of the app {app!r}" if app else ""
-            other = old if old and (stored is None or stored.id == old.trigger_id) else None
-            raise AlreadyExists(
-                f"The key {row.key}, declared by {item.source}{owner}, belongs to {_describe(other)}. "
-                "Rename one of them, or remove the other."
-            )
-        if stored and stored.keep_payload and row.keep_payload:
+    known = by_keys(tx, (item.row.key for item in items))
+    changed = {item.row.key: item for item in items if not is_stored(known.get(item.row.key), app, item)}
+    existing = triggers.by_keys(tx, changed)
+    rows = [_to_store(tx, app, item, known.get(key), existing.get(key)) for key, item in changed.items()]
+    owed = {row.key: _owed_since(existing[row.key], row) for row in rows if row.key in existing}
+    last_runs = {key: min(item.last_run, tx.now) for key, item in changed.items() if item.last_run is not None}
+    ids = {}
+    for row in triggers.store(tx, rows, replace=True, leave_out_ended=True, last_runs=last_runs):
+        if row.key in existing:
+            _after_replacing(tx, row, changed[row.key], owed[row.key])
+        if row.stage != COMPLETE:
+            ids[row.key] = row.id
+    for item in items:
+        key, old = item.row.key, known.get(item.row.key)
+        if key in changed:
+            if old:
+                tx.remove(old)
+            tx.add(DeclarationRow(_id(key), key.group, key.name, app, item.digest, ids.get(key, ""), item.source))
+        elif old and old.source != item.source:
+            old.source = item.source
+            tx.save(old)
+    return list(ids), [key for key in changed if key not in ids]
+
+
+def _to_store(
+    tx: Tx, app: str | None, item: Declared, old: DeclarationRow | None, stored: TriggerRow | None
+) -> TriggerRow:
+    row = copy_of(item.row)
+    row.app, ours = app, old is not None and stored is not None and stored.id == old.trigger_id
+    if (stored and (stored.app != app or (stored.is_job and not ours))) or (old and old.app not in (app, None)):
+        owner = f" of the app {app!r}" if app else ""
+        raise AlreadyExists(
+            f"The key {row.key}, declared by {item.source}{owner}, belongs to "
+            f"{_describe(old if ours or stored is None else None)}. Rename one of them, or remove the other."
+        )
+    if stored:
+        stored.is_job = False  # unlike other jobs, one that a file holds can be replaced
+        if stored.keep_payload and row.keep_payload:
             row.payload = inheritance.merged_payload(row.payload, stored.payload)
-        row.app = app
-        rows.append(row)
-    last_runs = {item.row.key: min(item.last_run, tx.now) for item in changed if item.last_run is not None}
-    now_stored = triggers.store(tx, rows, replace=True, leave_out_ended=True, last_runs=last_runs)
-    ids = {row.key: row.id for row in now_stored if row.stage != "complete"}
-    for item in changed:
-        key = item.row.key
-        if old := known.get(_id(key)):
-            tx.remove(old)
-        tx.add(DeclarationRow(_id(key), key.group, key.name, app, item.digest, ids.get(key, ""), item.source))
-    return list(ids), [item.row.key for item in changed if item.row.key not in ids]
+    if item.start_in is not None:
+        row.start_at = tx.now + item.start_in
+        if stored and stored.stage == ACTIVE and row.parent_kind is None:
+            if old and ours and Fingerprint.parse(old.digest).timing == Fingerprint.parse(item.digest).timing:
+                row.start_at = stored.start_at
+            elif item.keeps_position and stored.recurring and row.recurring:
+                row.start_at = stored.origin
+    if row.end_at is not None and row.end_at < tx.now:  # it must neither wait for a parent nor fire late
+        row.parent_kind = row.parent_grp = row.parent_name = row.start_at = None
+    return row
+
+
+def _owed_since(old: TriggerRow, new: TriggerRow) -> int | None:
+    """For a crontab whose minute alone has moved: the moment before the hour in which it is to fire next.
+
+    Some apps draw the minute at random at each start. Counted from each change, the hour could pass unserved.
+    """
+    if not (new.entry and old.schedule and new.schedule and old.slot_at) or old.schedule == new.schedule:
+        return None
+    before, after = json.loads(old.schedule), json.loads(new.schedule)
+    minutes = before.pop("minute", ()), after.pop("minute", ())
+    if before != after or len(minutes[0]) != 1 or len(minutes[1]) != 1:
+        return None
+    return old.slot_at - instant(old.slot_at).astimezone(zone(before["tz"])).minute * 60 * SECOND - 1
+
+
+def _after_replacing(tx: Tx, row: TriggerRow, item: Declared, owed_since: int | None) -> None:
+    row.is_job = item.row.is_job
+    tx.save(row)
+    if row.stage != ACTIVE or row.schedule is None or row.blocked:
+        return
+    if owed_since is not None and owed_since < tx.now:
+        positions.aim(tx, row, max(owed_since, row.last_slot_at or 0))
+    elif row.slot_at is not None and row.last_slot_at is not None and row.slot_at <= row.last_slot_at:
+        row.slot_at = positions.slots_of(tx, row).after(row.last_slot_at) or row.slot_at  # its start has fired
+    positions.place(tx, row)
 
 
 def of_app(tx: Tx, app: str) -> list[DeclarationRow]:

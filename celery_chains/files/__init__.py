@@ -1,0 +1,22 @@
+"""Quartz.NET's schedule files: bytes -> `syntax` -> `layout` -> `model` -> `planning` -> the store."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from beatstore import loading
+from beatstore.loading import Loaded
+from celery_chains.files.planning import naming, read_plan
+
+if TYPE_CHECKING:
+    from celery_chains.client import Chains
+
+__all__ = ["Loaded", "load", "naming", "read_plan"]
+
+
+def load(chains: Chains, path: str | os.PathLike[str]) -> Loaded:
+    """Store the file's triggers as made at run time, all or none."""
+    with naming(path):
+        plan = read_plan(chains._runtime, path, tracked=True)
+        return chains._scope.run(lambda tx: loading.load(tx, None, plan))
