@@ -16,6 +16,7 @@ DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": os.environ.get("SITE_DATABASE", BASE_DIR / "site.sqlite3"),
+        "OPTIONS": {"transaction_mode": "IMMEDIATE"},  # wait for the workers, who write to the same file
         "TEST": {"NAME": BASE_DIR / "test.sqlite3"},  # the store needs a file
     }
 }
