@@ -96,26 +96,18 @@ def _xml(text: str) -> Any:
 
 
 class _Decoder(rapidjson.Decoder):
-    count = 0
-
     def start_object(self) -> Any:
-        return self.end_array(Fields())
-
-    def end_array(self, items: list[Any]) -> list[Any]:
-        self.count += 1
-        if self.count > MAX_NODES:
-            raise InvalidTrigger(_TOO_MANY)
-        return items
+        return Fields()
 
 
 def _json(text: str) -> Any:
+    if text.count("{") + text.count("[") > MAX_NODES:
+        raise InvalidTrigger(_TOO_MANY)
     decode = _Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS, number_mode=rapidjson.NM_NONE)
     try:
         tree = decode(text + "\n")
     except RecursionError:
         raise InvalidTrigger(_TOO_DEEP) from None
-    except InvalidTrigger:
-        raise
     except ValueError as error:
         words = str(error)
         if found := re.match(r"Parse error at offset (\d+): (.*)", words):
