@@ -29,6 +29,9 @@ class _Cursor:
     def __init__(self, cursor: Any, paramstyle: str) -> None:
         self.cursor, self.paramstyle = cursor, paramstyle
 
+    def command(self, sql: str) -> None:
+        self.cursor.execute(sql)
+
     def query(self, sql: str, parameters: Sequence[Any]) -> Sequence[Any]:
         self.cursor.execute(sql, parameters)
         return self.cursor.fetchall()  # type: ignore[no-any-return]
@@ -128,7 +131,9 @@ class Database:
             record.info["begin"] = dialect.prepare(connection)
             if not durable:
                 connection.execute("PRAGMA synchronous = OFF")
-            record.info["cursor"] = _Cursor(connection.cursor(), engine.dialect.paramstyle)
+            record.info["channel"] = dialect.pipeline(connection, record.info["begin"]) or _Cursor(
+                connection.cursor(), engine.dialect.paramstyle
+            )
 
         return engine
 
@@ -185,16 +190,15 @@ class Database:
             connection = self.engine.raw_connection()
         except (driver.Error, sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
             raise StoreUnavailable(self._explain(getattr(error, "orig", error))) from None
-        channel: _Cursor = connection.info["cursor"]
-        execute, committing = channel.cursor.execute, False
+        channel = connection.info["channel"]
+        tx, execute, committing = Tx(channel, self.context), channel.command, False
         try:
             if atomic:
-                execute(connection.info["begin"])
+                (tx.pipeline.hold if tx.pipeline else execute)(connection.info["begin"])
             if patient and (statement := dialect.patience(True)):
                 execute(statement)
-            tx = Tx(channel, self.context)
             yield tx
-            tx.flush()
+            tx.flush(wait=not atomic)
             if patient and (statement := dialect.patience(False)):
                 execute(statement)
             if atomic:
@@ -204,6 +208,8 @@ class Database:
             ours = isinstance(error, driver.Error)
             # Anything else may have interrupted the driver in the middle of a reply.
             reusable = (ours or type(error).__module__ == "beatstore.errors") and not patient
+            if tx.pipeline:
+                tx.pipeline.forget()
             alive = reusable and self._roll_back(execute, atomic)
             if not alive:
                 connection.invalidate()

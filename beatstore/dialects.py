@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import enum
+import functools
 import json
 import os
+import select
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from beatstore.errors import InvalidSettings
+
+if TYPE_CHECKING:
+    from beatstore.pipeline import Pipeline
 
 LOCK_WAIT = 5  # seconds
 # A node that is frozen in the middle of a transaction loses its locks after this many seconds.
@@ -42,6 +47,7 @@ class Dialect:
     name: ClassVar[str]
     extra: ClassVar[str]
     clock: ClassVar[str | None]
+    given_time = ":now"  # stands in for `clock`
     lock = "FOR UPDATE"
     lock_free = "FOR UPDATE SKIP LOCKED"
     share: ClassVar[str]
@@ -54,6 +60,10 @@ class Dialect:
     def prepare(self, connection: Any) -> str:
         """Set up a new connection of our own, and return the statement that begins its transactions."""
         raise NotImplementedError
+
+    def pipeline(self, connection: Any, begin: str) -> Pipeline | None:
+        """A way to send several statements at once on a connection that `prepare` has set up, if there is one."""
+        return None
 
     def patience(self, on: bool) -> str | None:
         """The statement that lets a transaction stand idle, since users' code runs inside it."""
@@ -103,6 +113,7 @@ class Dialect:
 class PostgreSQL(Dialect):
     name, extra = "postgresql", "postgres"
     clock = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS bigint)"
+    given_time = "CAST(:now AS bigint)"
     share = "FOR SHARE"
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
     _LIMITS = (
@@ -139,6 +150,13 @@ class PostgreSQL(Dialect):
             connection.prepare_threshold = None
         return "; ".join([self.begin, *(f"SET LOCAL {setting}" for setting in self._LIMITS)])
 
+    def pipeline(self, connection: Any, begin: str) -> Pipeline | None:
+        if begin != self.begin or not hasattr(connection, "pgconn") or not hasattr(select, "poll"):
+            return None
+        from beatstore.pipeline import Pipeline
+
+        return Pipeline(connection) if Pipeline.is_supported() else None
+
     def patience(self, on: bool) -> str | None:
         return "SET LOCAL idle_in_transaction_session_timeout = 0" if on else None
 
@@ -163,24 +181,29 @@ class PostgreSQL(Dialect):
 
     def statements(self, writes: Sequence[Write]) -> Iterator[tuple[str, Values]]:
         """All the writes as one statement, each with its rows in a single JSON parameter."""
-        parts, parameters = [], []
-        for verb, table, columns, values in writes:
-            source = f"json_populate_recordset(NULL::{table}, CAST(? AS text)::json)"
-            if verb == "delete":
-                parts.append(
-                    f"DELETE FROM {table} WHERE id IN (SELECT json_array_elements_text(CAST(? AS text)::json))"
-                )
-                parameters.append(_dumps([row[0] for row in values]))
-                continue
-            if verb == "insert":
-                parts.append(f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns)} FROM {source}")
-            else:
-                changes = ", ".join(f"{column} = v.{column}" for column in columns[1:])
-                parts.append(f"UPDATE {table} t SET {changes} FROM {source} v WHERE t.id = v.id")
-            rows = [{c: v for c, v in zip(columns, row, strict=True) if v is not None} for row in values]
-            parameters.append(_dumps(rows))
-        before = ", ".join(f"w{number} AS ({part})" for number, part in enumerate(parts[:-1]))
-        yield f"WITH {before} {parts[-1]}" if before else parts[-1], [tuple(parameters)]
+        parameters = [
+            _dumps([row[0] for row in values])
+            if verb == "delete"
+            else _dumps([{c: v for c, v in zip(columns, row, strict=True) if v is not None} for row in values])
+            for verb, _, columns, values in writes
+        ]
+        yield _as_one_statement(tuple([write[:3] for write in writes])), [tuple(parameters)]
+
+
+@functools.lru_cache(maxsize=256)
+def _as_one_statement(writes: tuple[tuple[str, str, tuple[str, ...]], ...]) -> str:
+    parts, given = [], "CAST(? AS text)::json"
+    for verb, table, columns in writes:
+        source, names = f"json_populate_recordset(NULL::{table}, {given})", ", ".join(columns)
+        if verb == "delete":
+            parts.append(f"DELETE FROM {table} WHERE id = ANY(ARRAY(SELECT json_array_elements_text({given})))")
+        elif verb == "insert":
+            parts.append(f"INSERT INTO {table} ({names}) SELECT {names} FROM {source}")
+        else:
+            changes = ", ".join(f"{column} = v.{column}" for column in columns[1:])
+            parts.append(f"UPDATE {table} t SET {changes} FROM {source} v WHERE t.id = v.id")
+    before = ", ".join(f"w{number} AS ({part})" for number, part in enumerate(parts[:-1]))
+    return f"WITH {before} {parts[-1]}" if before else parts[-1]
 
 
 class MySQL(Dialect):

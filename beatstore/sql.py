@@ -62,7 +62,7 @@ def copy_of(row: R) -> R:
 @functools.lru_cache(maxsize=1024)
 def compile_sql(sql: str, dialect: Dialect, prefix: str, paramstyle: str, own_clock: bool) -> Compiled:
     text = sql.format(
-        now=":now" if own_clock else dialect.clock,
+        now=dialect.given_time if own_clock else dialect.clock,
         lock=dialect.lock,
         lock_free=dialect.lock_free,
         share=dialect.share,
@@ -80,6 +80,7 @@ def compile_sql(sql: str, dialect: Dialect, prefix: str, paramstyle: str, own_cl
     )
 
 
+@functools.lru_cache(maxsize=256)
 def with_marks(text: str, paramstyle: str) -> str:
     """The statement with each `?` as the driver spells it."""
     if paramstyle == "qmark":

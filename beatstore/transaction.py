@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 from beatstore.dialects import Dialect, Values, Write
 from beatstore.model import micros
 from beatstore.rows import FiringRow, Row
 from beatstore.sql import compile_sql, shape, with_marks
+
+if TYPE_CHECKING:
+    from beatstore.pipeline import Pipeline
 
 R = TypeVar("R", bound=Row)
 T = TypeVar("T")
@@ -19,6 +23,7 @@ T = TypeVar("T")
 # MariaDB turns a longer list into a subquery, which no index hint reaches.
 CHUNK = 900
 _STATEMENT_WEIGHT = 2_000_000
+_BY_ID = "WHERE t.id = :id"
 
 
 class Channel(Protocol):
@@ -63,6 +68,7 @@ class Tx:
 
     def __init__(self, channel: Channel, context: Context) -> None:
         self.channel, self.context, self.dialect = channel, context, context.dialect
+        self.pipeline: Pipeline | None = cast("Pipeline", channel) if hasattr(channel, "hold") else None
         self.events: list[Event] = []
         #: Says whether this process will publish a firing after the commit; those go to `outgoing`.
         self.sends: Callable[[FiringRow], bool] | None = None
@@ -92,7 +98,7 @@ class Tx:
     def _bind(self, sql: str, given: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
         compiled = compile_sql(sql, self.dialect, self.context.prefix, self.channel.paramstyle, self._own_clock)
         if self._changes and not compiled.tables.isdisjoint(self._changes):
-            self.flush(compiled.tables)
+            self.flush(compiled.tables, wait=False)
         if self._own_clock:
             given.setdefault("now", self.now)
         for name in compiled.lists:
@@ -115,16 +121,23 @@ class Tx:
 
     def select(self, kind: type[R], rest: str, /, lock: str = "", index: str = "", **parameters: Any) -> list[R]:
         """Rows of `kind`, whose table is `t` in `rest`. Only rows read with a `lock` may be saved."""
-        _, _, select, id_at = shape(kind)
-        if index:
-            index = self.dialect.using("PRIMARY" if index == "id" else f"{{{kind.TABLE}}}_{index}")
-        suffix = f"{{{lock}}}" if lock else ""
-        found = self.rows(f"SELECT {select}, {{now}} FROM {{{kind.TABLE}}} t {index} {rest} {suffix}", **parameters)
+        return self._made(kind, self.rows(_select(kind, rest, lock, index, self.dialect), **parameters), lock)
+
+    def lock_each(self, *wanted: tuple[type[Row], str]) -> list[Any]:
+        """The row of each kind and id, or None, locked in this order."""
+        if self.pipeline is None:
+            return [self.get(kind, id, "lock") for kind, id in wanted]
+        bound = [self._bind(_select(kind, _BY_ID, "lock", "", self.dialect), {"id": id}) for kind, id in wanted]
+        found = zip(wanted, self.pipeline.query_each(bound), strict=True)
+        return [next(iter(self._made(kind, values, "lock")), None) for (kind, _), values in found]
+
+    def _made(self, kind: type[R], found: Sequence[Any], lock: str) -> list[R]:
         if found and self._now is None:
             self._now = found[0][-1]
         if not lock:
             return [kind(*values[:-1]) for values in found]
         rows: list[Any] = []
+        id_at = shape(kind).id_at
         for values in found:
             key = (kind.TABLE, values[id_at])
             if (known := self._known.get(key)) is None:
@@ -141,7 +154,7 @@ class Tx:
         return [row for some in chunks(wanted) for row in self.select(kind, rest, lock, column, many=some)]
 
     def get(self, kind: type[R], id: str, lock: str = "") -> R | None:
-        rows = self.select(kind, "WHERE t.id = :id", lock, id=id)
+        rows = self.select(kind, _BY_ID, lock, id=id)
         return rows[0] if rows else None
 
     def add(self, row: Row) -> None:
@@ -157,7 +170,8 @@ class Tx:
         else:
             changes[row] = "delete"
 
-    def flush(self, tables: Iterable[str] | None = None) -> None:
+    def flush(self, tables: Iterable[str] | None = None, wait: bool = True) -> None:
+        """Without `wait`, the last of the writes may travel with the next statement."""
         together: list[Write] = []
         weight = 0
         for table in [table for table in self._changes if tables is None or table in tables]:
@@ -173,11 +187,14 @@ class Tx:
                 together.append(write)
                 weight += size
         if together:
-            self._send(together)
+            self._send(together, wait)
 
-    def _send(self, writes: list[Write]) -> None:
+    def _send(self, writes: list[Write], wait: bool = True) -> None:
         for text, values in self.dialect.statements(writes):
-            self.channel.execute(with_marks(text, self.channel.paramstyle), values)
+            if self.pipeline and not wait:
+                self.pipeline.hold(with_marks(text, self.channel.paramstyle), *values)
+            else:
+                self.channel.execute(with_marks(text, self.channel.paramstyle), values)
 
     def _writes(self, table: str, changes: dict[Row, str]) -> Iterator[tuple[Write, int]]:
         name = self.context.prefix + table
@@ -206,6 +223,12 @@ class Tx:
         before = zip(*(self._known[table, row.id][1] for row in rows), strict=False)
         after = zip(*values, strict=True)
         return [place for place, (new, old) in enumerate(zip(after, before, strict=False)) if new != old]
+
+
+@functools.lru_cache(maxsize=1024)
+def _select(kind: Any, rest: str, lock: str, index: str, dialect: Dialect) -> str:
+    hint = dialect.using("PRIMARY" if index == "id" else f"{{{kind.TABLE}}}_{index}") if index else ""
+    return f"SELECT {shape(kind).select}, {{now}} FROM {{{kind.TABLE}}} t {hint} {rest} {f'{{{lock}}}' if lock else ''}"
 
 
 def chunks(items: Sequence[T], size: int = CHUNK) -> Iterator[Sequence[T]]:
