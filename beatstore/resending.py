@@ -8,6 +8,8 @@ from beatstore import nodes, outbox
 from beatstore.rows import SENT, FiringRow
 from beatstore.transaction import Tx, chunks
 
+_MOST_PREFETCHED = 2000  # any beyond these wait for their usual turn
+
 
 def overdue(tx: Tx, app: str, limit: int) -> dict[str, str | None]:
     """Firings that were sent a while ago and have not started, with their queues."""
@@ -42,6 +44,20 @@ def review(tx: Tx, ids: Collection[str], empty: Collection[str], resend_after: i
         else:
             firing.check_at = tx.now + resend_after // 2
         tx.save(firing)
+
+
+def doubt(tx: Tx, queues: Sequence[str]) -> None:
+    """A worker of these queues has died, perhaps with their oldest messages in hand. Look for evidence now."""
+    oldest = tx.column(
+        "SELECT id FROM {firings} WHERE check_at > :moment AND queue IN :queues "
+        f"ORDER BY sent_at LIMIT {_MOST_PREFETCHED}",
+        moment=tx.now,
+        queues=queues,
+    )
+    for firing in tx.find(FiringRow, "id", oldest, "lock_free"):
+        if firing.state == SENT and not firing.suspect:
+            firing.check_at = tx.now
+            tx.save(firing)
 
 
 def vouch(tx: Tx, ids: Sequence[str], resend_after: int, grace: int) -> None:

@@ -44,4 +44,14 @@ def _on_internal_error(task_id: str, exception: BaseException, **_: Any) -> None
     # With the result backend down, this is the only word of a task that raised.
     firing = context.active.get()
     if firing is not None and firing.id == task_id and firing._on_end is not None:
-        firing._on_end("FAILURE", exception)
+        firing._on_end("FAILURE", _first_caught(exception))
+
+
+def _first_caught(error: BaseException) -> BaseException:
+    """The task's own error, if Celery met this one while it was handling that."""
+    frame, earlier = error.__traceback__ and error.__traceback__.tb_frame, error.__context__
+    while earlier is not None:
+        if earlier.__traceback__ and earlier.__traceback__.tb_frame is frame:
+            error = earlier
+        earlier = earlier.__context__
+    return error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import time
@@ -15,10 +16,10 @@ from celery.exceptions import SoftTimeLimitExceeded
 from beatstore import attempts, completions, records
 from beatstore.attempts import Claimant, PlainRun
 from beatstore.completions import Report
-from beatstore.errors import ChainsError
+from beatstore.errors import ChainsError, StoreUnavailable
 from beatstore.model import SECOND, Outcome, instant
 from beatstore.records import Ending
-from beatstore.rows import FiringRow
+from beatstore.rows import FiringRow, RecordRow
 from beatstore.text import as_reason, error_text
 from beatstore.transaction import Tx
 from celery_chains import codec, final_states, handles
@@ -52,6 +53,7 @@ class Attempt:
         self._unclaimed = False
         self._last_word: tuple[str, Any] | None = None
         self._reported = False
+        self._void = False
         self._stop_reason: str | None = None
         self._asked_at = self._began
 
@@ -90,11 +92,14 @@ class Attempt:
             self._explain_refusal()
         return self.firing is not None
 
-    def _explain_refusal(self) -> None:
+    def _record_in_history(self) -> RecordRow | None:
         try:
-            record = self.dispatcher.read(lambda tx: records.latest(tx, self.id))
+            return self.dispatcher.read(lambda tx: records.latest(tx, self.id))
         except ChainsError:
-            record = None
+            return None
+
+    def _explain_refusal(self) -> None:
+        record = self._record_in_history()
         if record and record.outcome == Outcome.CANCELLED and not record.started_at:  # by a client, while it was queued
             final_states.show(self.dispatcher.publisher, record, self.dispatcher.worker)
         why = f"it has ended as {record.outcome}" if record else "another delivery has this attempt"
@@ -159,13 +164,32 @@ class Attempt:
             return
         state, value = self._last_word or (states.RETRY, None)
         if state != states.SUCCESS and self.spool.has(self.ticket.token, completions.REVOKED):
+            self._void = True
             return  # the failure is only the signal that terminated it
         sequel.on_end(state, value, self.task.acks_late)
         if sequel.kind is None:
             return self.end(outcomes.ending_of(state, value))
+        if state == states.SUCCESS and sequel.kind == completions.RETRY and not self.task.ignore_result:
+            with contextlib.suppress(Exception):  # after retry(throw=False): Celery never stores over a success
+                self.task.backend.forget(self.id)
         cause = error_text(value) if isinstance(value, BaseException) else "the task asked for it"
         why = f"Attempt {sequel.attempt} gave way to another: {cause}"
         self._report(Ending(Outcome.CANCELLED, why), sequel.kind, sequel.message, sequel.delay)
+
+    def would_mislead(self) -> bool:
+        """Whether the event that Celery is about to send is wrong. Flower would keep it over the true last one."""
+        state = self._last_word[0] if self._last_word else None
+        if state == states.RETRY:
+            ended = (row.id for tx in self.committed for name, row in tx.events if name == "finished")
+            return self._void or self.id in ended
+        return state == states.SUCCESS and self.sequel.kind == completions.RETRY  # retry(throw=False)
+
+    def follow_up(self) -> None:
+        for tx in self.committed:
+            with contextlib.suppress(StoreUnavailable):
+                self.dispatcher.follow_up(tx)
+        if self._void and self.would_mislead() and (record := self._record_in_history()):
+            final_states.show(self.dispatcher.publisher, record, None)  # Celery has just stored RETRY over it
 
     def end(self, ending: Ending) -> None:
         self._report(ending, completions.ENDED)
@@ -197,6 +221,7 @@ class Attempt:
             self._note_trouble(error)
             return
         self.committed.append(tx)
+        self._void = not (counted or spooled) and report.id == self.id  # the main process may have been quicker
         if spooled:
             spooled.unlink(missing_ok=True)
         elif not counted and report.kind == completions.ENDED:

@@ -59,15 +59,14 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
         traced = trace(attempt.id, request["args"], request["kwargs"], request)
         if traced.info is None:  # Celery's own deduplication returns without a signal
             attempt.on_end(states.SUCCESS, traced.retval)
-        return traced
+        attempt.conclude()
+        return _ignored() if attempt.would_mislead() else traced
     finally:
         _running.reset(outer[0])
         context.active.reset(outer[1])
         attempt.conclude()
         # Not before: Celery would take whatever is sent while the task is current for the task's own child.
-        for tx in attempt.committed:
-            with contextlib.suppress(StoreUnavailable):
-                attempt.dispatcher.follow_up(tx)
+        attempt.follow_up()
 
 
 def _ignored() -> Any:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
-from celery.exceptions import InvalidTaskError, WorkerLostError
+from celery.exceptions import InvalidTaskError, Terminated, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from kombu.exceptions import ContentDisallowed, DecodeError
@@ -77,7 +77,9 @@ class _Ticketed(Request):
         if (ticket := self.ticket) is None:
             return super().on_failure(exc_info, *args, **kwargs)
         error, task = getattr(exc_info.exception, "exc", exc_info.exception), self.task
-        died = isinstance(error, WorkerLostError)
+        # A process that once survived `terminate` is called terminated when it dies, under whichever task.
+        asked = self._already_revoked or self._already_cancelled  # type: ignore[attr-defined]
+        died = isinstance(error, WorkerLostError | Terminated) and not asked
         try:
             if died and ticket.stamp and (ticket.stamp.recover or outcomes.recovers(task)):
                 # The next attempt may be running by now. Celery would store a failure over it, or send its own.
@@ -187,8 +189,8 @@ class Reception:
             self.node.hand_in(tickets.step_failure(ticket, ticket.step_of, ending))
 
     def on_revoked(self, sender: Any, request: Any, terminated: bool, expired: bool, **_: Any) -> None:
-        if isinstance(ticket := getattr(request, TICKET, None), Ticket):
-            reason = recovery.EXPIRED if expired else f"It was {'terminated' if terminated else 'revoked'}."
+        if not terminated and isinstance(ticket := getattr(request, TICKET, None), Ticket):  # see `terminate`
+            reason = recovery.EXPIRED if expired else "It was revoked."
             self.report(ticket, sender, vars(request), completions.REVOKED, Ending(Outcome.CANCELLED, reason))
 
     def on_unknown(self, message: Any, name: str, **_: Any) -> None:

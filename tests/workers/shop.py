@@ -1,0 +1,191 @@
+"""The app that the workers of these tests run. Only a Project imports it, as `shop`."""
+
+import os
+import signal
+import time
+
+import celery
+from celery import Celery, Task, shared_task, signals
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
+from celery.worker.request import Request
+
+from celery_chains import Cancelled, Chains, On, continues_after, current
+from tests.support.journal import JOURNAL_VARIABLE, Journal, note
+from tests.support.waiting import wait_until
+
+app = Celery("shop")
+chains = Chains(app)
+
+
+def is_released(id):
+    return Journal(os.environ[JOURNAL_VARIABLE]).entries(release=id)
+
+
+def hold(task):
+    wait_until(lambda: is_released(task.request.id), timeout=170)
+    return "released"
+
+
+def listen(task):
+    while True:
+        current().raise_if_cancelled()
+        time.sleep(0.02)
+
+
+def spin(task):
+    """Never yields to another greenlet."""
+    while not is_released(task.request.id):
+        sum(range(200_000))
+    return "released"
+
+
+def outlast_soft_limit(task):
+    try:
+        hold(task)
+    except SoftTimeLimitExceeded:
+        return "tidied up"
+
+
+def throw(error):
+    raise error
+
+
+ACTS = {
+    "return": lambda task: "done",
+    "raise": lambda task: throw(ValueError("out of stock")),
+    "leak": lambda task: throw(ValueError("no answer from https://ada:hunter2@example.org/")),
+    "unserializable": lambda task: object(),
+    "ignore": lambda task: throw(Ignore()),
+    "cancel": lambda task: throw(Cancelled("not today")),
+    "reject": lambda task: throw(Reject("bad order", requeue=False)),
+    "requeue": lambda task: throw(Reject("later", requeue=True)),
+    "retry": lambda task: task.retry(countdown=0, max_retries=2, exc=OSError("flaky")),
+    "retry_later": lambda task: task.retry(countdown=3600),
+    "retry_quietly": lambda task: task.retry(countdown=0, throw=False) and None,
+    "retry_with_headers": lambda task: task.retry(countdown=0, headers={"colour": "red"}),
+    "retry_with_arguments": lambda task: task.retry(("never", "echo"), {"extra": "new"}, countdown=0.2),
+    "hold_and_retry": lambda task: hold(task) and task.retry(("never", "echo"), {"extra": "new"}, countdown=0.2),
+    "hold_and_raise": lambda task: hold(task) and throw(ValueError("out of stock")),
+    "hold_and_listen": lambda task: hold(task) and listen(task),
+    "bare_retry": lambda task: throw(Retry()),
+    "echo": lambda task: task.request.kwargs["extra"],
+    "die": lambda task: os.kill(os.getpid(), signal.SIGKILL),
+    "hold": hold,
+    "listen": listen,
+    "spin": spin,
+    "outlast_soft_limit": outlast_soft_limit,
+    "replace_by_task": lambda task: task.replace(add.s(1, 2)),
+    "replace_by_failing_task": lambda task: task.replace(act.si("raise")),
+    "replace_by_chain": lambda task: task.replace(add.s(1, 2) | add.s(4)),
+    "replace_by_group": lambda task: task.replace(celery.group(add.s(1, 2), add.s(3, 4))),
+    "replace_by_chord": lambda task: task.replace(celery.chord([add.s(1, 2), add.s(3, 4)], total.s())),
+    "replace_by_failing_chain": lambda task: task.replace(act.si("raise") | add.si(1, 2)),
+    "replace_by_chain_failing_last": lambda task: task.replace(add.si(1, 2) | act.si("raise")),
+    "replace_by_failing_group": lambda task: task.replace(celery.group(add.s(1, 2), act.si("raise"))),
+    "replace_by_failing_chord": lambda task: task.replace(celery.chord([add.s(1, 2), act.si("raise")], total.s())),
+    "replace_by_dying_chain": lambda task: task.replace(act.si("die") | add.si(1, 2)),
+    "replace_by_retrying_chain": lambda task: task.replace(act.si("retry", "return") | act.si("retry", "return")),
+    "replace_twice": lambda task: task.replace(act.si("replace_by_chain") | add.s(10)),
+    "replace_twice_and_fail": lambda task: task.replace(act.si("replace_by_failing_chain") | add.si(1, 2)),
+}
+
+
+def perform(self, *acts, extra=None):
+    """Each run of an id does the next of the acts, and the last one from then on."""
+    id = self.request.id
+    runs = len(Journal(os.environ[JOURNAL_VARIABLE]).entries(event="ran", id=id))
+    note(event="ran", id=id, attempt=current().attempt, retries=self.request.retries, headers=self.request.headers)
+    return ACTS[acts[min(runs, len(acts) - 1)]](self)
+
+
+def performer(name, **options):
+    return app.task(name=f"shop.{name}", bind=True, shared=False, **options)(perform)
+
+
+act = performer("act")
+late = performer("late", acks_late=True)
+requeued = performer("requeued", acks_late=True, reject_on_worker_lost=True)
+stubborn = performer("stubborn", autoretry_for=(Exception,), max_retries=2, default_retry_delay=0)
+linked = performer("linked")
+linked_late = performer("linked_late", acks_late=True, reject_on_worker_lost=True)
+
+
+@app.task(shared=False)
+def add(a, b):
+    return a + b
+
+
+@app.task(shared=False)
+def total(numbers):
+    return sum(numbers)
+
+
+def follow(event, result=None):
+    parent = current().parent
+    note(event=event, parent=parent.id, outcome=parent.outcome, result=result, error=parent.error)
+
+
+@app.task(shared=False)
+def child():
+    follow("child")
+
+
+@continues_after(linked, pass_result=True)
+@continues_after(linked_late, pass_result=True)
+@app.task(shared=False)
+def on_success(result):
+    follow("on_success", result)
+
+
+@continues_after(linked, on=On.FAILURE | On.CANCELLATION)
+@continues_after(linked_late, on=On.FAILURE | On.CANCELLATION)
+@app.task(shared=False)
+def on_trouble():
+    follow("on_trouble")
+
+
+class OwnRequest(Request):
+    def on_accepted(self, *args, **kwargs):
+        note(event="own_request", id=self.id)
+        super().on_accepted(*args, **kwargs)
+
+
+class OwnBase(Task):
+    Request = OwnRequest
+
+    def before_start(self, task_id, args, kwargs):
+        note(event="own_before_start", id=task_id)
+
+    def __call__(self, *args, **kwargs):
+        note(event="own_call", id=self.request.id)
+        return super().__call__(*args, **kwargs)
+
+    def apply_async(self, args=None, kwargs=None, **options):
+        options["headers"] = {**(options.get("headers") or {}), "tenant": "eu"}
+        return super().apply_async(args, kwargs, **options)
+
+
+custom = performer("custom", base=OwnBase)
+
+
+@shared_task(name="shop.shared")
+def shared():
+    return current().id
+
+
+@chains.veto
+def closed(context):
+    if context.parent:  # which has passed its payload down
+        return None
+    if context.payload.get("veto") == "raise":
+        raise KeyError("calendar")
+    return context.payload.get("veto")
+
+
+@signals.task_prerun.connect
+def die_in_next_postrun(task, kwargs, **_):
+    if task.app is app and kwargs.get("extra") == "die in postrun":
+        receivers = signals.task_postrun.receivers
+        signals.task_postrun.connect(lambda **_: ACTS["die"](task), weak=False)
+        receivers.insert(0, receivers.pop())
+        signals.task_postrun.sender_receivers_cache.clear()
