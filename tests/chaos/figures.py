@@ -93,12 +93,26 @@ def backlog(cluster, options):
     ]
 
 
-MEASUREMENTS = {measure.__name__: measure for measure in (failover, dead_worker, backlog)}
+def fan_out(cluster, options):
+    """One ending releases more children than one process can publish in a few seconds, to a queue with no worker."""
+    cluster.start(schedulers=2, workers=1)
+    queue, count = cluster.broker.queue("idle"), 6000
+    parent, child = cluster.chains.enqueue(cluster.task("step", "parent"), hold=True), cluster.task("step", "child")
+    cluster.chains.schedule(*(Trigger(f"c{n}", child.set(queue=queue), after=parent) for n in range(count)))
+    parent.start()
+    depths = [-1, 0]
+    while depths[-1] != depths[-2]:  # until nothing has been sent for longer than a lease
+        time.sleep(10)
+        depths.append(cluster.broker.depth(queue))
+    return [Figure(f"messages too many or too few for {count} children", abs(depths[-1] - count), 0)]
+
+
+MEASUREMENTS = {measure.__name__: measure for measure in (failover, dead_worker, fan_out, backlog)}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos.figures", description=__doc__)
-    parser.add_argument("--only", choices=MEASUREMENTS, action="append", help="default: all three")
+    parser.add_argument("--only", choices=MEASUREMENTS, action="append", help="default: all")
     parser.add_argument("--broker", choices=["redis", "rabbitmq"], action="append", help="default: both, side by side")
     parser.add_argument("--kills", type=int, default=6, help="schedulers killed (default: %(default)s)")
     parser.add_argument("--backlog-seconds", type=int, default=600, help="default: %(default)s")
