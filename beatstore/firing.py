@@ -67,14 +67,27 @@ def _due_slot(tx: Tx, trigger: TriggerRow) -> int | None:
 
 
 def _wants_to_run(tx: Tx, trigger: TriggerRow) -> bool:
-    return trigger.stage == ACTIVE and (trigger.extra_slots is not None or _due_slot(tx, trigger) is not None)
+    return trigger.stage == ACTIVE and (
+        _due_slot(tx, trigger) is not None or bool(positions.ready_extra_slots(trigger))
+    )
+
+
+def _start_extra_slots(tx: Tx, trigger: TriggerRow, name: ExclusiveRow | None) -> list[FiringRow]:
+    waiting = positions.extra_slots(trigger)
+    starting = positions.ready_extra_slots(trigger)[: 1 if trigger.serial else policies.STEP]
+    for extra in starting:
+        waiting.remove(extra)
+    positions.set_extra_slots(trigger, waiting)
+    was_the_one_kept = trigger.overlap == Overlap.BUFFER_ONE and not all(extra.by_hand for extra in starting)
+    if was_the_one_kept and (slot := _due_slot(tx, trigger)) is not None:
+        dropped, trigger.slot_at = policies.pass_over(slot, positions.slots_of(tx, trigger), tx.now)
+        record_misfire(tx, trigger, "overlap", dropped)
+    return [start(tx, trigger, extra.slot, name) for extra in starting]
 
 
 def _step(tx: Tx, trigger: TriggerRow, earlier: list[FiringRow], name: ExclusiveRow | None) -> None:
     if trigger.extra_slots and not (name and name.firing_id) and not (earlier and trigger.serial):
-        extra, most = positions.extra_slots(trigger), 1 if trigger.serial else policies.STEP
-        earlier += [start(tx, trigger, slot, name) for slot in extra[:most]]
-        positions.set_extra_slots(trigger, extra[most:])
+        earlier += _start_extra_slots(tx, trigger, name)
     slot = _due_slot(tx, trigger)
     if slot is not None and not (name and name.firing_id):
         try:

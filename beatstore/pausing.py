@@ -21,9 +21,10 @@ def pause(tx: Tx, ref: triggers.Ref) -> bool:
 
 def _pause(tx: Tx, trigger: TriggerRow, how: int) -> None:
     if trigger.paused <= NOT_PAUSED:
+        triggers.keep_buffered(tx, trigger)
         trigger.paused_at = tx.now
     trigger.paused = how
-    if trigger.blocked == EXCLUSIVE and not trigger.extra_slots:
+    if trigger.blocked == EXCLUSIVE and not positions.ready_extra_slots(trigger):
         trigger.blocked = None  # it gives up its place in the line
     positions.place(tx, trigger)
 
@@ -41,7 +42,6 @@ def resume(tx: Tx, ref: triggers.Ref) -> bool:
 def _resume(settlement: Settlement, trigger: TriggerRow, how: int) -> None:
     tx = settlement.tx
     if trigger.stage == ACTIVE:
-        triggers.keep_buffered(tx, trigger, trigger.paused_at or 0)
         just_released = trigger.released_by is not None and trigger.last_slot_at is None
         if not trigger.recurring or just_released:
             trigger.excused_until = tx.now

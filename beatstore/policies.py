@@ -66,7 +66,7 @@ def decide(trigger: TriggerRow, slot: int, slots: Slots, earlier: Earlier, now: 
     if earlier is not Earlier.NONE and waits_its_turn(trigger):
         return decision
     if drops(trigger, earlier):
-        decision.dropped = _pass_over(decision, slot, slots, now)
+        decision.dropped, decision.next_slot = pass_over(slot, slots, now)
         return decision
     if trigger.blocked and trigger.overlap == Overlap.BUFFER_ALL:
         decision.excused_until = now
@@ -82,14 +82,15 @@ def decide(trigger: TriggerRow, slot: int, slots: Slots, earlier: Earlier, now: 
     return decision
 
 
-def _pass_over(decision: Decision, first: int, slots: Slots, now: int) -> Stretch:
+def pass_over(first: int, slots: Slots, now: int) -> tuple[Stretch, int | None]:
+    """Every slot that is due, and the first that is not."""
     count, last = slots.stretch(first, now)
-    decision.next_slot = slots.after(last)
-    return Stretch(first, last, count)
+    return Stretch(first, last, count), slots.after(last)
 
 
 def _misfire(decision: Decision, trigger: TriggerRow, slot: int, slots: Slots, now: int, threshold: int) -> None:
-    missed = decision.missed = _pass_over(decision, slot, slots, now)
+    missed, decision.next_slot = pass_over(slot, slots, now)
+    decision.missed = missed
     lateness = now - due_time(trigger, missed.last)
     if trigger.misfire == Misfire.FIRE_ALL:
         if trigger.blocked and trigger.overlap == Overlap.BUFFER_ONE:  # it kept one slot, not all
@@ -115,4 +116,4 @@ def _fire(decision: Decision, trigger: TriggerRow, first: int, slots: Slots, now
     keeps_all = trigger.overlap in (Overlap.ALLOW_ALL, Overlap.BUFFER_ALL)
     behind = slot is not None and due_time(trigger, slot) <= now
     if slot is not None and behind and not keeps_all and not _catching_up(trigger, slot, decision.excused_until):
-        decision.dropped = _pass_over(decision, slot, slots, now)
+        decision.dropped, decision.next_slot = pass_over(slot, slots, now)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from beatstore import schedules
 from beatstore.errors import InvalidSchedule, InvalidTrigger
@@ -120,11 +121,23 @@ def due_time(trigger: TriggerRow, slot: int) -> int:
     return slot + (zlib.crc32(f"{trigger.id} {slot}".encode()) * trigger.jitter >> 32)
 
 
-def extra_slots(trigger: TriggerRow) -> list[int]:
-    return json.loads(trigger.extra_slots) if trigger.extra_slots else []
+class Extra(NamedTuple):
+    """A slot that runs beside the schedule: one asked for by hand, or one that was buffered and set aside."""
+
+    slot: int
+    by_hand: bool
 
 
-def set_extra_slots(trigger: TriggerRow, slots: list[int]) -> None:
+def extra_slots(trigger: TriggerRow) -> list[Extra]:
+    return [Extra(*each) for each in json.loads(trigger.extra_slots)] if trigger.extra_slots else []
+
+
+def ready_extra_slots(trigger: TriggerRow) -> list[Extra]:
+    """A pause holds back only those that were buffered."""
+    return [extra for extra in extra_slots(trigger) if extra.by_hand or trigger.paused <= NOT_PAUSED]
+
+
+def set_extra_slots(trigger: TriggerRow, slots: list[Extra]) -> None:
     trigger.extra_slots = json.dumps(slots) if slots else None
 
 
@@ -146,7 +159,7 @@ def place(tx: Tx, trigger: TriggerRow) -> None:
     else:
         trigger.state = State.NORMAL.value
         due = None if trigger.slot_at is None else due_time(trigger, trigger.slot_at)
-    if trigger.stage == ACTIVE and trigger.extra_slots and not trigger.serial:
+    if trigger.stage == ACTIVE and trigger.extra_slots and not trigger.serial and ready_extra_slots(trigger):
         due = tx.now  # a serial trigger is woken by the end of the firing that it waits for
     if trigger.blocked != EXCLUSIVE:
         trigger.turn_at = None

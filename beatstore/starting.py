@@ -89,7 +89,7 @@ def _one_more(tx: Tx, trigger: TriggerRow) -> None:
 
 
 def _add_extra_slots(trigger: TriggerRow, slots: list[int]) -> None:
-    extra = positions.extra_slots(trigger) + slots
+    extra = positions.extra_slots(trigger) + [positions.Extra(slot, by_hand=True) for slot in slots]
     if len(extra) > positions.MAX_EXTRA_SLOTS:
         raise InvalidTrigger(
             f"Trigger {trigger.key} can have {positions.MAX_EXTRA_SLOTS:,} extra slots waiting, and this asks for "

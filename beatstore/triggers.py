@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from beatstore import parents, positions, schedules
+from beatstore import firing, parents, policies, positions, schedules
 from beatstore.errors import AlreadyExists, InvalidSchedule, InvalidTrigger, NotFound
 from beatstore.model import Key, Overlap
 from beatstore.records import DEFINITION
-from beatstore.rows import ACTIVE, AWAITING, COMPLETE, ERROR, HELD, UNUSABLE, BatchRow, TriggerRow
+from beatstore.rows import ACTIVE, AWAITING, COMPLETE, ERROR, HELD, NOT_PAUSED, UNUSABLE, BatchRow, TriggerRow
 from beatstore.settlement import Settlement
 from beatstore.sql import copy_of
 from beatstore.transaction import Tx, chunks
@@ -138,7 +138,7 @@ def redefine(tx: Tx, old: TriggerRow, new: TriggerRow, columns: Collection[str],
     changed = {column for column in columns if getattr(old, column) != getattr(new, column)}
     stays_live = old.live_schedule and new.live_schedule  # a description may change while its schedule does not
     if move and not changed.isdisjoint(("overlap", *_GRID)):
-        keep_buffered(tx, old, tx.now)
+        keep_buffered(tx, old)
     for column in changed:
         setattr(old, column, getattr(new, column))
     if move and not changed.isdisjoint(_GRID) and not stays_live:
@@ -150,17 +150,20 @@ def redefine(tx: Tx, old: TriggerRow, new: TriggerRow, columns: Collection[str],
         positions.calendar_of(tx, old)
 
 
-def keep_buffered(tx: Tx, trigger: TriggerRow, until: int) -> None:
-    """Set aside the slots that its policy has buffered up to `until`, so that they run whatever changes."""
+def keep_buffered(tx: Tx, trigger: TriggerRow) -> None:
+    """Set aside the slots that its policy has buffered, so that they run whatever changes."""
     most = {Overlap.BUFFER_ONE: 1, Overlap.BUFFER_ALL: positions.MAX_EXTRA_SLOTS}.get(Overlap(trigger.overlap), 0)
-    if not (most and trigger.blocked and trigger.recurring):
+    if not (most and trigger.blocked and trigger.recurring) or trigger.paused > NOT_PAUSED:
         return
     slots, extra, slot = positions.slots_of(tx, trigger), positions.extra_slots(trigger), trigger.slot_at
-    while slot is not None and slot <= until and len(extra) < most:
-        extra.append(slot)
+    while slot is not None and slot <= tx.now and len(extra) < most:
+        extra.append(positions.Extra(slot, by_hand=False))
         slot = slots.after(slot)
+    if slot is not None and slot <= tx.now:
+        dropped, slot = policies.pass_over(slot, slots, tx.now)
+        firing.record_misfire(tx, trigger, "overlap", dropped)
     positions.set_extra_slots(trigger, extra)
-    trigger.slot_at = slot if slot is None or slot > until else slots.after(until)
+    trigger.slot_at = slot
 
 
 def follow_bounds(tx: Tx, trigger: TriggerRow) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         SchemaMismatch,
         StoreUnavailable,
     )
+    from beatstore.loading import Loaded
     from beatstore.model import Key, Misfire, On, Outcome, Overlap, State
     from beatstore.schedules import Calendar, CalendarInterval, Cron, DailyInterval, Every, RRule
     from celery_chains.beat.scheduler import Scheduler
@@ -34,6 +35,7 @@ _EXPORTS = {
         "AlreadyExists ChainsError InvalidSchedule InvalidSettings InvalidTrigger NotFound ParentNotFound "
         "SchemaMismatch StoreUnavailable"
     ),
+    "beatstore.loading": "Loaded",
     "beatstore.model": "Key Misfire On Outcome Overlap State",
     "beatstore.schedules": "Calendar CalendarInterval Cron DailyInterval Every RRule",
     "celery_chains.beat.scheduler": "Scheduler",
@@ -65,6 +67,7 @@ __all__ = [
     "InvalidTrigger",
     "Job",
     "Key",
+    "Loaded",
     "Misfire",
     "MisfireRecord",
     "NotFound",

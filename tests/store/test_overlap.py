@@ -97,7 +97,20 @@ def test_pausing_and_resuming_lets_no_buffered_slot_through_early(shop):
     sim.advance(5)
     assert (chains.get("t").state, shop.slots()) == ("blocked", [10])
     sim.advance(8)
-    assert (shop.starts(), shop.slots()) == ([10, 35], [10, 20])
+    assert (shop.starts(), shop.slots(), shop.misfires()) == ([10, 35], [10, 20], [("overlap", 30, 1)])
+
+
+@pytest.mark.parametrize(("policy", "slots"), [("buffer_all", [10, 20, 30, 40, 110]), ("buffer_one", [10, 20, 110])])
+def test_slots_buffered_before_a_pause_wait_for_the_resume(shop, policy, slots):
+    sim, chains = every_10_taking(shop, 45, overlap=policy)
+    sim.advance(41)
+    assert chains.pause("t") and chains.resume("t") and chains.pause("t")
+    sim.takes(shop.ok, 1)
+    sim.advance(60)
+    assert shop.slots() == [10]
+    chains.resume("t")
+    sim.advance(9)
+    assert shop.slots() == slots
 
 
 def test_cancel_previous_stops_a_task_that_listens(shop):
