@@ -1,10 +1,11 @@
 PYTHON ?= python3
 DEV := .venv
 DEMO := .venv-demo
+BENCH := .venv-bench
 # Most tests wait on real processes, so this many suit even two cores.
 JOBS ?= 4
 
-.PHONY: test demo check chaos
+.PHONY: bench test demo check chaos
 
 # A file stays in one pytest process, so that its module-scoped workers start once.
 test: $(DEV)/installed
@@ -22,8 +23,13 @@ check: $(DEV)/installed
 chaos: $(DEV)/installed
 	$(DEV)/bin/python -m tests.chaos $(ARGS)
 
+# The peers get an environment of their own, since django-celery-beat pins an old cron-descriptor.
+bench: $(BENCH)/installed
+	$(BENCH)/bin/python -m benchmarks $(ARGS)
+
+$(BENCH)/installed: EXTRAS := [bench]
 $(DEV)/installed: EXTRAS := [dev]
-$(DEV)/installed $(DEMO)/installed: pyproject.toml
+$(DEV)/installed $(DEMO)/installed $(BENCH)/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'

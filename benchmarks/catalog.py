@@ -1,0 +1,53 @@
+"""Every row, and the suite that it belongs to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from benchmarks import bursts, flows, idling, lateness, store_costs
+
+
+@dataclass(frozen=True)
+class Row:
+    suite: str
+    title: str
+    measure: Callable
+    plan: dict = field(default_factory=dict)  # fields of its Plan; `scale` multiplies the one asked for
+
+
+ROWS = {
+    "triggers": Row("main", "Stored triggers due at once", bursts.stored_triggers),
+    "entries": Row("main", "beat_schedule entries due at once", bursts.entries),
+    "hops": Row("main", "Chains", flows.hops),
+    "batch": Row("main", "A batch and its continuation", flows.batch),
+    "tracked": Row("main", "Tracked tasks through one worker", flows.tracked),
+    "untouched": Row("main", "Tasks that the store has no interest in", flows.untouched),
+    "idle": Row("main", "Idle", idling.idle),
+    "lateness": Row("main", "Lateness", lateness.lateness),
+}
+MAIN = dict(ROWS)
+
+for part, label, plan in (
+    ("sqlite", "SQLite", {"store": "sqlite", "only_us": True}),
+    ("mariadb", "MariaDB", {"store": "mariadb", "only_us": True}),
+    ("rabbitmq", "RabbitMQ", {"broker": "rabbitmq"}),
+):
+    for name, measure, repeats in (
+        ("triggers", partial(bursts.stored_triggers, peers=(bursts.REDBEAT, bursts.LOOP)), 1),
+        ("hops", partial(flows.hops, targets=False), 3),
+    ):
+        title = f"{MAIN[name].title}, on {label}"
+        ROWS[f"{name}-{part}"] = Row("other-parts", title, measure, plan | {"most_repeats": repeats})
+
+for name, row in MAIN.items():
+    # Twenty million rows take too long to load, so the idle row is compared with a tenth of itself.
+    suffix, scale = ("tenth", 0.1) if name == "idle" else ("tenfold", 10)
+    ROWS[f"{name}-{suffix}"] = replace(row, suite="tenfold", plan={"scale": scale, "only_us": True, "most_repeats": 1})
+
+ROWS |= {
+    "round-trips": Row("churn", "Commits and round trips", flows.round_trips),
+    "outage": Row("churn", "A long outage", store_costs.outage),
+    "member": Row("churn", "One member of a batch", store_costs.member),
+    "churn": Row("churn", "An hour of churn", store_costs.churn),
+}
+SUITES = list(dict.fromkeys(row.suite for row in ROWS.values()))

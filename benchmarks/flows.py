@@ -1,0 +1,151 @@
+"""Work that goes through a worker. Both sides stay up and take turns, so that they meet the same noise."""
+
+import time
+from contextlib import ExitStack, contextmanager
+
+from celery import chain, chord
+
+from benchmarks.relay import counting_relay
+from benchmarks.results import Result
+from benchmarks.rig import CONCURRENCY, US, Failed, Rig, progress
+
+CANVAS, CHORD, PLAIN = "canvas", "chord", "plain Celery"
+RATE = "tasks run"
+_PREFETCHED = 4 * CONCURRENCY
+
+
+@contextmanager
+def _running(plan, peer, result, *, results=False, beat=True):
+    with ExitStack() as stack:
+        rigs = [stack.enter_context(Rig(plan, side, results=results)) for side in plan.sides(peer)]
+        if beat:
+            rigs[0].beat()
+        for rig in rigs:
+            rig.worker()
+        rigs[-1].app.set_current()  # where a canvas looks for its app
+        yield rigs
+        for rig in rigs:
+            result.add_memory(rig)
+
+
+def _take_turns(rigs, repeats, result, what, unit, measure, size):
+    for rig in rigs:
+        measure(rig, min(size, 200))
+    for repeat in range(repeats):
+        progress(f"  {what}, repeat {repeat + 1}")
+        for rig in rigs[:: -1 if repeat % 2 else 1]:
+            time.sleep(0.2)  # for what follows the last task of the turn before
+            result.add(what, rig.side, unit, measure(rig, size))
+
+
+def hops(plan, targets=True):
+    short, long = plan.size(100, least=3), plan.size(500, least=3)
+    result = Result(f"chains of {short:,} and {long:,}")
+    with _running(plan, CANVAS, result, results=True) as rigs:
+        _take_turns(rigs, plan.repeats(7), result, "a hop, short chain", "ms", _hop, short)
+        _take_turns(rigs, plan.repeats(5), result, "a hop, long chain", "ms", _hop, long)
+    if targets:
+        result.compare("a hop, short chain", US, CANVAS, most=2, aim=1.5)
+        result.compare("a hop, long chain", US, CANVAS, most=1, aim=0.7)
+    return result
+
+
+def _hop(rig, length):
+    """From the first task's start to the last one's, over the hops between them."""
+    if rig.ours:
+        with rig.chains.transaction() as tx:
+            job = tx.enqueue(rig.mark.si(0))
+            for number in range(1, length):
+                job = job.then(rig.mark.si(number))
+    else:
+        _kept = chain(*(rig.mark.si(number) for number in range(length))).apply_async()
+    numbers, times = zip(*rig.runs(length), strict=True)
+    if list(numbers) != list(range(length)):
+        raise Failed(f"{rig.side} ran a chain out of order.")
+    return (times[-1] - times[0]) / (length - 1) * 1000
+
+
+def batch(plan):
+    size = plan.size(2000)
+    result = Result(f"{size:,} members")
+    with _running(plan, CHORD, result, results=True) as rigs:
+        _take_turns(rigs, plan.repeats(5), result, "first call to last task", "s", _batch, size)
+    result.compare("first call to last task", US, CHORD, most=1.5, aim=1)
+    return result
+
+
+def _batch(rig, size):
+    """From the client's first call, which builds the signatures, to the end of the continuation."""
+    began = time.time()
+    members, last = [rig.mark.si(number) for number in range(size)], rig.mark.si(size)
+    if rig.ours:
+        with rig.chains.transaction() as tx:
+            tx.batch(members).then(last)
+    else:
+        _kept = chord(members)(last)  # freeing the results now would take CPU from the worker
+    number, ended = rig.runs(size + 1)[-1]
+    if number != size:
+        raise Failed(f"{rig.side} ran the continuation before the last member.")
+    return ended - began
+
+
+def tracked(plan):
+    size = plan.size(4000)
+    result = Result(f"{size:,} tasks")
+    with _running(plan, PLAIN, result) as rigs:
+        _take_turns(rigs, plan.repeats(5), result, RATE, "/s", lambda rig, n: _drain(rig, n, rig.ours), size)
+    result.compare(RATE, US, PLAIN, least=0.5, aim=0.7, paired=True)
+    return result
+
+
+def untouched(plan):
+    size = plan.size(1500)
+    result = Result(f"{size:,} tasks")
+    with _running(plan, PLAIN, result, beat=False) as rigs:
+        _take_turns(rigs, plan.repeats(20), result, RATE, "/s", lambda rig, n: _drain(rig, n, False), size)
+    result.compare(RATE, US, PLAIN, least=0.97, paired=True)
+    return result
+
+
+def _enqueue(rig, size):
+    with rig.chains.transaction() as tx:
+        for number in range(size):
+            tx.enqueue(rig.mark.si(number))
+
+
+def _drain(rig, size, as_jobs):
+    """From freeing the pool, with every message in the queue already, to the end of the last task."""
+    with rig.blocked():
+        if as_jobs:
+            _enqueue(rig, size)
+        else:
+            for number in range(size):
+                rig.mark.delay(number)
+        rig.wait(lambda: rig.depth() >= size - _PREFETCHED, "the queue to fill")
+        time.sleep(0.2 if as_jobs else 0.02)  # beat has yet to mark the last ones as sent
+        began = time.time()
+    return size / (max(at for _, at in rig.runs(size)) - began)
+
+
+def round_trips(plan):
+    """What beat and the worker say to PostgreSQL. The client does not go through the relay."""
+    size, length = plan.size(2000), plan.size(500, least=3)
+    result = Result(f"{size:,} jobs, {size:,} members, a chain of {length:,}")
+
+    def jobs(rig, size):
+        _enqueue(rig, size)
+        rig.runs(size)
+
+    with Rig(plan, US) as rig:
+        url, counts = rig.enter_context(counting_relay(rig.store.url))
+        rig.configure(chains_store_url=url)
+        rig.beat()
+        rig.worker()
+        for what, work, firings in (("job", jobs, size), ("batch member", _batch, size), ("hop", _hop, length)):
+            for count in (min(firings, 50), firings):  # the first prepares the statements
+                counts.clear()
+                work(rig, count)
+                time.sleep(0.7)  # a worker marks what it has sent a little later
+            for name in ("commits", "round trips"):
+                result.add(f"{name} per {what}", US, "", counts.count(name) / firings)
+    return result

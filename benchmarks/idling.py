@@ -1,0 +1,56 @@
+"""A scheduler with much stored and nothing due."""
+
+import time
+
+from benchmarks import loading
+from benchmarks.bursts import REDBEAT, SCHEDULERS, STOCK
+from benchmarks.results import Result
+from benchmarks.rig import US, Failed, Rig, progress
+
+_TICK = 0.1  # our default poll interval, which the peers are given too
+_WINDOW = 8
+
+
+def idle(plan):
+    ours, theirs = plan.size(1_000_000, least=2), plan.size(100_000)
+    result = Result(f"{ours:,} triggers and {ours:,} awaiting" + ("" if plan.only_us else f"; peers {theirs:,}"))
+    due = int(time.time()) + 3600
+    for side in plan.sides(REDBEAT, STOCK):
+        progress(f"  {side}, loading")
+        with Rig(plan, side) as rig:
+            env = {"BENCH_TICKS": "1"}
+            if side == US:
+                loading.copy_ours(rig, ours, due)
+            else:
+                rig.configure(beat_max_loop_interval=_TICK)
+            if side == REDBEAT:
+                loading.store_redbeat(rig, theirs, due, warm_up=0)
+            elif side == STOCK:
+                env["BENCH_ENTRIES"] = f"{theirs} {due} 0"
+            for repeat in range(1 if side == STOCK else plan.repeats(3)):
+                progress(f"  {side}, repeat {repeat + 1}")
+                _watch(rig, env, result)
+    result.limit("CPU a tick", US, 1)
+    result.compare("peak memory, beat", US, REDBEAT, most=1.3)
+    result.compare("start-up", US, REDBEAT, most=1.3)
+    return result
+
+
+def _watch(rig, env, result):
+    began = time.time()
+    beat = rig.beat(SCHEDULERS[rig.side], env)
+    rig.wait(lambda: len(rig.ticks), "the first tick")
+    time.sleep(1)
+    result.add("start-up", rig.side, "s", rig.ticks.take()[0][1] - began)
+    time.sleep(_WINDOW * min(1, max(0.2, rig.plan.scale * 10)))
+    rig.wait(lambda: len(rig.ticks) > 5, "more ticks")
+    result.add_memory(rig)
+    ticks = rig.ticks.take()
+    result.add("CPU a tick", rig.side, "ms", (ticks[-1][0] - ticks[0][0]) / (len(ticks) - 1) * 1000)
+    if rig.depth():
+        raise Failed(f"{rig.side} sent messages, so it was not idle.")
+    if rig.side == STOCK:
+        beat.kill()  # it would first write out its whole schedule
+    else:
+        beat.stop()
+    rig.ticks.take()

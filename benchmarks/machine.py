@@ -1,0 +1,32 @@
+"""The hardware and the versions that a run had."""
+
+import os
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+import redis
+
+from benchmarks.rig import connect
+
+_PACKAGES = ("celery", "kombu", "celery-redbeat", "django-celery-beat")
+
+
+def describe():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    with connect(os.environ["CHAINS_TEST_POSTGRES"]) as connection:
+        postgres, *settings = (
+            (name, connection.exec_driver_sql(f"SHOW {name}").scalar())
+            for name in ("server_version", "fsync", "synchronous_commit", "shared_buffers")
+        )
+    with redis.Redis.from_url(os.environ["CHAINS_TEST_REDIS"]) as client:
+        info = client.info()
+    return (
+        f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GB of memory, Python {platform.python_version()}, "
+        f"PostgreSQL {postgres[1].split()[0]} ({', '.join(' '.join(each) for each in settings)}), "
+        f"Redis {info['redis_version']} (append-only file {'on' if info['aof_enabled'] else 'off'}), "
+        + ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
+    )

@@ -1,0 +1,60 @@
+"""A loopback relay in front of the benchmark's PostgreSQL, which counts round trips and commits from its replies."""
+
+import socket
+import socketserver
+import threading
+from contextlib import contextmanager, suppress
+
+import sqlalchemy as sa
+
+_WRITES = (b"INSERT", b"UPDATE", b"DELETE", b"COMMIT")
+
+
+@contextmanager
+def counting_relay(store_url):
+    """Yields the URL to connect to, and a list that gains "round trips" or "commits" for each."""
+    url, counts = sa.make_url(store_url), []
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError), socket.create_connection((url.host, url.port or 5432)) as server:
+                for end in (server, self.request):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=_pass_on, args=(self.request, server), daemon=True).start()
+                _count_replies(server, self.request, counts)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as relay:
+        relay.daemon_threads = True
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        relayed = url.set(host="127.0.0.1", port=relay.server_address[1])
+        relayed = relayed.update_query_dict({"sslmode": "disable", "gssencmode": "disable"})
+        try:
+            yield relayed.render_as_string(hide_password=False), counts
+        finally:
+            relay.shutdown()
+
+
+def _pass_on(client, server):
+    with suppress(OSError):
+        while data := client.recv(65536):
+            server.sendall(data)
+    with suppress(OSError):
+        server.shutdown(socket.SHUT_RDWR)
+
+
+def _count_replies(server, client, counts):
+    """ReadyForQuery ends a round trip. It is a commit if it leaves no transaction open after a write or a COMMIT."""
+    unread, wrote = bytearray(), False
+    while data := server.recv(65536):
+        client.sendall(data)
+        unread += data
+        while len(unread) >= 5 and len(unread) >= (end := 1 + int.from_bytes(unread[1:5])):
+            kind, body = unread[:1], unread[5:end]
+            del unread[:end]
+            if kind == b"C":
+                wrote = body.startswith(_WRITES) or (wrote and not body.startswith(b"ROLLBACK"))
+            elif kind == b"Z":
+                counts.append("round trips")
+                if body == b"I" and wrote:
+                    counts.append("commits")
+                    wrote = False
