@@ -55,8 +55,10 @@ class Report:
 def lock(tx: Tx, id: str, trigger_id: str | None = None) -> tuple[FiringRow | None, TriggerRow | None]:
     """A firing and its trigger. Whoever adds a continuation takes the same locks, and so misses no ending."""
     trigger_id = trigger_id or tx.value("SELECT trigger_id FROM {firings} WHERE id = :id", id=id)
-    trigger = tx.get(TriggerRow, trigger_id, "lock") if trigger_id else None
-    return tx.get(FiringRow, id, "lock"), trigger
+    if not trigger_id:
+        return tx.get(FiringRow, id, "lock"), None
+    trigger, firing = tx.lock_each((TriggerRow, trigger_id), (FiringRow, id))
+    return firing, trigger
 
 
 def _fenced_in(firing: FiringRow, report: Report) -> bool:

@@ -12,6 +12,8 @@ from beatstore.transaction import Tx, chunks
 
 #: How long a process has to publish a firing before any other node may.
 LEASE = 5 * SECOND
+#: How many firings one transaction takes for sending. The rest of a wide fan-out is for any node.
+MOST_TAKEN = 500
 
 
 class Receipt(NamedTuple):
@@ -28,7 +30,7 @@ def queue(tx: Tx, firing: FiringRow, due: int) -> None:
     firing.state, firing.send_at, firing.check_at, firing.suspect = PENDING, due, None, False
     firing.token = firing.node = None
     firing.sends += 1
-    if due <= tx.now and tx.sends and tx.sends(firing):
+    if due <= tx.now and len(tx.outgoing) < MOST_TAKEN and tx.sends and tx.sends(firing):
         firing.send_at = tx.now + LEASE
         tx.outgoing.append(firing)
     tx.save(firing)

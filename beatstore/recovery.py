@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
-
-from beatstore import completions, nodes, resending
+from beatstore import completions, nodes
 from beatstore.completions import Report
 from beatstore.model import SECOND, Outcome
 from beatstore.records import Ending
@@ -48,8 +46,7 @@ def dead_nodes(tx: Tx, lost_after: int) -> list[str]:
 
 def bury(tx: Tx, node_id: str, lost_after: int, limit: int) -> bool:
     """End some attempts of a dead node, and forget it once it has none. Returns whether there is more to do."""
-    found = tx.rows("SELECT name, queues FROM {nodes} WHERE id = :id {lock}", id=node_id)
-    name, queues = found[0] if found else (None, "[]")
+    name = tx.value("SELECT name FROM {nodes} WHERE id = :id {lock}", id=node_id)
     if node_id not in dead_nodes(tx, lost_after):  # its heartbeat came in before we had its lock
         return False
     deaths = running_on(tx, node_id, f"Its worker {name or node_id} fell silent.")
@@ -57,7 +54,6 @@ def bury(tx: Tx, node_id: str, lost_after: int, limit: int) -> bool:
     for report, _ in deaths[:limit]:
         completions.record(tx, report)
     if len(deaths) <= limit:
-        resending.doubt(tx, json.loads(queues))
         nodes.leave(tx, node_id)
     return len(deaths) > limit
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Sequence
 
 from beatstore import nodes, outbox
@@ -46,8 +47,10 @@ def review(tx: Tx, ids: Collection[str], empty: Collection[str], resend_after: i
         tx.save(firing)
 
 
-def doubt(tx: Tx, queues: Sequence[str]) -> None:
-    """A worker of these queues has died, perhaps with their oldest messages in hand. Look for evidence now."""
+def doubt(tx: Tx, dead: Sequence[str]) -> None:
+    """These nodes may have died with the oldest messages of their queues in hand. Look for evidence now."""
+    served = tx.column("SELECT queues FROM {nodes} WHERE id IN :ids", ids=dead)
+    queues = sorted({queue for names in served for queue in json.loads(names)})
     oldest = tx.column(
         "SELECT id FROM {firings} WHERE check_at > :moment AND queue IN :queues "
         f"ORDER BY sent_at LIMIT {_MOST_PREFETCHED}",

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from beatstore import completions, outbox, polling
 from beatstore.errors import StoreUnavailable
-from beatstore.model import micros
+from beatstore.model import SECOND, micros
 from beatstore.outbox import Receipt
 from beatstore.rows import FiringRow
 from beatstore.transaction import Tx
@@ -24,6 +26,7 @@ T = TypeVar("T")
 
 _REST = 1.0  # seconds without a try, after the store was found to be down
 _MARK_DELAY = 0.5
+_TIME_TO_SEND = outbox.LEASE / SECOND - 2  # the rest of the lease is for marking
 
 
 class Dispatcher:
@@ -38,6 +41,7 @@ class Dispatcher:
         self.marks_later = worker is not None
         self._unmarked: list[Receipt] = []
         self._marking = False
+        self._send_until: weakref.WeakKeyDictionary[Tx, float] = weakref.WeakKeyDictionary()
         self._outage: StoreUnavailable | None = None
         self._down_until = 0.0
 
@@ -52,7 +56,10 @@ class Dispatcher:
 
         def with_outbox(tx: Tx) -> T:
             tx.sends = None if self.publisher.resting else self._is_ours
-            return work(tx)
+            began, result = time.monotonic(), work(tx)
+            if tx.outgoing and tx.context.clock is None:  # a hand-moved clock spends no lease
+                self._send_until[tx] = began + _TIME_TO_SEND
+            return result
 
         try:
             done = self.runtime.database.run(with_outbox, atomic=atomic)
@@ -80,7 +87,7 @@ class Dispatcher:
     def follow_up(self, tx: Tx) -> None:
         try:
             if tx.outgoing:
-                self._publish(tx.outgoing)
+                self._publish(tx.outgoing, self._send_until.pop(tx, math.inf))
         finally:
             announce(self.runtime, tx.events)
         worker = self.worker
@@ -96,10 +103,10 @@ class Dispatcher:
         self.mark_sent()  # or it would send again what it has sent already
         return [] if self.publisher.resting else self.run(lambda tx: outbox.take(tx, ids))
 
-    def _publish(self, firings: list[FiringRow]) -> None:
-        published = self.publisher.publish(firings, self.send)
+    def _publish(self, firings: list[FiringRow], until: float) -> None:
+        published = self.publisher.publish(firings, self.send, until)
         self._unmarked += published.receipts
-        if not self.marks_later:
+        if not self.marks_later or time.monotonic() > until - _MARK_DELAY:
             self.mark_sent()
         elif not self._marking:
             # A claim marks a firing too, so most are never marked here and a task costs two commits.

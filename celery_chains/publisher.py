@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -88,10 +89,9 @@ def stamp_message(
     _sending.receipt = Receipt(firing, queue, priority, None if lifetime is None else int(lifetime * SECOND))
     if firing.tracked:
         database, again = _sending.runtime.database, firing.sends > firing.attempt
-        where = database.open(), database.label
         taken_at = (firing.send_at or LEASE) - LEASE
         sending = firing.attempt, firing.sends, queue, priority, taken_at, again
-        headers[HEADER] = Stamp(*where, *sending, recover=bool(firing.recover)).to_json()
+        headers[HEADER] = Stamp(database.open(), database.label, *sending, recover=bool(firing.recover)).to_json()
 
 
 def _leave_backend_alone(backend: Any) -> None:
@@ -200,8 +200,11 @@ class Publisher:
             if producer is not None:
                 producer.connection.collect(socket_timeout=1)
 
-    def publish(self, firings: Sequence[FiringRow], send: Send) -> Published:
-        """A firing that is in neither list was not taken by the broker, and stays in the outbox."""
+    def publish(self, firings: Sequence[FiringRow], send: Send, until: float = math.inf) -> Published:
+        """A firing that is in neither list was not taken by the broker, and stays in the outbox.
+
+        It stops at the monotonic time `until`, when other nodes are about to take over what is left.
+        """
         published = Published()
         try:
             with self.producer() as producer:
@@ -222,6 +225,8 @@ class Publisher:
                             logging.ERROR,
                             f"The broker did not take {first}, which waits: {error_text(error)}",
                         )
+            if time.monotonic() > until:
+                break
         return published
 
     def _publish_together(self, firings: Sequence[FiringRow], send: Send, published: Published) -> None:

@@ -32,7 +32,10 @@ class Upkeep:
 
     def recover(self) -> Iterator[None]:
         lost_after = micros(self.settings.lost_after)
-        for node in self.dispatcher.read(lambda tx: recovery.dead_nodes(tx, lost_after)):
+        if dead := self.dispatcher.read(lambda tx: recovery.dead_nodes(tx, lost_after)):
+            self.dispatcher.run(lambda tx: resending.doubt(tx, dead))
+            yield  # to the resending, which should see those queues before recovered attempts refill them
+        for node in dead:
             while self.dispatcher.run(lambda tx: recovery.bury(tx, node, lost_after, 50)):  # noqa: B023
                 yield
 

@@ -61,6 +61,10 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
             attempt.on_end(states.SUCCESS, traced.retval)
         attempt.conclude()
         return _ignored() if attempt.would_mislead() else traced
+    except BaseException as error:
+        if type(error).__name__ != "GreenletExit":
+            raise
+        return _ignored()  # Celery's green pools would announce a terminated task as a success
     finally:
         _running.reset(outer[0])
         context.active.reset(outer[1])

@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from celery.concurrency.base import BasePool
 from celery.worker import state
 
 from beatstore import completions, links, nodes, polling, recovery, resending
@@ -147,10 +148,11 @@ class WorkerNode(Node):
         # In this order: an attempt is held from before its claim until its report is recorded or spooled.
         alive = self.spool.held() | {path.name.partition(".")[0] for path in self.spool.waiting()}
         missing = {death.token for death, _ in claimed} - alive
+        can_terminate = not last_time and self.worker.pool_cls.terminate_job is not BasePool.terminate_job
         for death, asked in claimed:
             if death.token in missing and (last_time or death.token in self._missing):
                 self.dispatcher.run(functools.partial(completions.record, report=death))
-            elif asked == TERMINATE and death.token not in self._terminated and not last_time:
+            elif asked == TERMINATE and death.token not in self._terminated and can_terminate:
                 self.worker.app.control.revoke(death.id, terminate=True, destination=[self.worker.hostname])
         self._missing = missing
         self._terminated = {death.token for death, asked in claimed if asked == TERMINATE}

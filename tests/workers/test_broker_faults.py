@@ -2,9 +2,10 @@
 
 import pytest
 
+from beatstore.outbox import MOST_TAKEN
 from tests.support.servers import SERVERS, Redis
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.workers.support import QUICK, new_shop
+from tests.workers.support import QUICK, SHOP, new_shop
 
 RECONNECT = {"broker_connection_max_retries": None, "broker_channel_error_retry": True}
 
@@ -81,6 +82,26 @@ def test_a_message_that_later_ones_have_overtaken_is_sent_again():
         assert shop.broker.depth() > 1
         shop.release(*later)
         shop.ended(lost, "succeeded")
+
+
+SLOW_CONFIRMS = """
+@signals.after_task_publish.connect
+def linger(sender, **_):
+    if sender == "shop.add" and JOURNAL_VARIABLE in os.environ:
+        time.sleep(0.02)
+"""
+
+
+def test_a_fan_out_that_takes_longer_to_send_than_its_lease_gains_no_copies():
+    with new_shop("postgres", "rabbitmq", {}, SHOP.read_text() + SLOW_CONFIRMS) as shop:
+        shop.open()
+        queue, width = shop.broker.queue("unserved"), MOST_TAKEN + 20
+        with shop.chains.transaction() as tx:
+            parent = tx.enqueue(shop.call("return"))
+            for number in range(width):
+                parent.then(shop.module.add.s(number, 1).set(queue=queue))
+        wait_until(lambda: [firing.state for firing in shop.chains.running(include_queued=True)] == ["sent"] * width)
+        assert shop.broker.depth(queue) == width
 
 
 def test_rabbitmq_drops_an_expired_message_unseen():

@@ -10,8 +10,8 @@ from tests.workers.support import MORTAL, new_shop
 
 @pytest.fixture(scope="module")
 def shop():
-    """Its first worker runs the children and the recoveries."""
-    with new_shop("postgres", settings=MORTAL) as shop:
+    """Its first worker runs the children and the recoveries. Only a death makes it look for lost messages."""
+    with new_shop("postgres", settings=MORTAL | {"chains_resend_after": 3600}) as shop:
         shop.open()
         yield shop
 

@@ -52,6 +52,19 @@ def test_a_long_task_is_never_declared_dead_not_even_in_a_warm_shutdown():
         assert shop.read(lambda tx: tx.column("SELECT kind FROM {nodes}")) == ["scheduler"]
 
 
+def test_a_delivery_that_waits_in_a_thread_pool_while_celery_rebuilds_its_tracers_passes_the_gate():
+    with new_shop(settings={"worker_pool_restarts": True}) as shop:
+        worker = shop.open(pool="threads", concurrency=1)
+        running, waiting = shop.started("hold"), shop.enqueue("return")
+        worker.wait_for_log(f"[{waiting.id}] received")
+        assert shop.app.control.pool_restart(reply=True, limit=1, timeout=60) == [
+            {worker.name: {"ok": "reload started"}}
+        ]
+        shop.release(running)
+        assert shop.journal.wait_for(event="ran", id=waiting.id)[0]["attempt"] == 1
+        shop.ended(waiting, "succeeded")
+
+
 def test_short_lived_pool_processes_share_sqlite():
     with new_shop("sqlite") as shop:
         shop.beat()

@@ -4,7 +4,6 @@ import pytest
 
 from celery_chains import StoreUnavailable
 from tests.support.servers import Postgres
-from tests.support.waiting import wait_until
 from tests.workers.support import MORTAL, new_shop
 
 PASSWORD = "hunter2"
@@ -82,5 +81,5 @@ def test_a_password_in_a_tasks_error_is_not_stored(server):
         run = shop.call("leak", task="linked").delay()
         (seen,) = shop.journal.wait_for(event="on_trouble", parent=run.id)
         assert seen["error"] == "ValueError: no answer from https://ada:***@example.org/"
-        (ours,) = wait_until(lambda: [line for line in worker.logs().splitlines() if "ended as failed" in line])
-        assert PASSWORD not in ours
+        ours = [line for line in worker.logs().splitlines() if f"[{run.id}] ended as failed" in line]
+        assert ours and PASSWORD not in ours[0]
