@@ -84,7 +84,9 @@ def backlog(cluster, options):
     cluster.start(schedulers=2, workers=2)
     count, began = 4 * options.backlog_seconds, time.time()
     batch = cluster.chains.batch([cluster.task("step", f"job{n}", seconds=1) for n in range(count)])
-    while batch.progress().pending and time.time() - began < 2 * options.backlog_seconds + 60:
+    while (
+        cluster.workers[0].alive and batch.progress().pending and time.time() - began < 2 * options.backlog_seconds + 60
+    ):
         time.sleep(1)
     messages, ends = cluster.journal.entries(event="message"), cluster.journal.entries(event="end")
     return [
@@ -100,11 +102,14 @@ def fan_out(cluster, options):
     parent, child = cluster.chains.enqueue(cluster.task("step", "parent"), hold=True), cluster.task("step", "child")
     cluster.chains.schedule(*(Trigger(f"c{n}", child.set(queue=queue), after=parent) for n in range(count)))
     parent.start()
-    depths = [-1, 0]
+    depths = [0, wait_until(lambda: cluster.broker.depth(queue), what="the first child's message")]
     while depths[-1] != depths[-2]:  # until nothing has been sent for longer than a lease
         time.sleep(10)
         depths.append(cluster.broker.depth(queue))
-    return [Figure(f"messages too many or too few for {count} children", abs(depths[-1] - count), 0)]
+    return [
+        Figure(f"duplicate messages of {count} children", max(depths[-1] - count, 0), 0),
+        Figure("messages too few", max(count - depths[-1], 0), 0),
+    ]
 
 
 MEASUREMENTS = {measure.__name__: measure for measure in (failover, dead_worker, fan_out, backlog)}

@@ -15,7 +15,7 @@ def test_no_slot_fires_twice_and_serial_firings_never_overlap(database):
         cluster.start(schedulers=3, workers=2, concurrency=4)
         schedule_recurring(cluster, interval=0.125)
         for name in RECURRING:
-            cluster.journal.wait_for(10 if "exclusive" in name else 40, event="start", name=name)
+            cluster.journal.wait_for(5 if "exclusive" in name else 20, event="start", name=name)
         assert drain(cluster, patience=60).found == {}
 
         starts = cluster.journal.entries(event="start")

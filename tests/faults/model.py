@@ -32,6 +32,7 @@ class Trigger:
     stage: str = "active"
     paused: bool = False
     blocked: bool = False
+    kept: list = field(default_factory=list)  # slots that were buffered when it was paused
 
     @property
     def state(self):
@@ -136,6 +137,8 @@ class Model:
         trigger = self.triggers[name]
         if trigger.stage != "active" or trigger.paused:
             return False
+        if trigger.interval and trigger.blocked:
+            trigger.kept = (trigger.kept + self._take_slots(trigger))[: 1 if trigger.overlap == "buffer_one" else None]
         trigger.paused, trigger.blocked = True, trigger.blocked and not trigger.exclusive
         return True
 
@@ -144,6 +147,7 @@ class Model:
         was_paused, trigger.paused = trigger.paused, False
         if was_paused and trigger.interval:
             self._take_slots(trigger)
+            self._fire_slots(trigger)
         return was_paused
 
     def reset(self, name):
@@ -210,7 +214,13 @@ class Model:
 
     def _fire_slots(self, trigger):
         earlier, buffers = self.unfinished(trigger), trigger.overlap.startswith("buffer")
-        if trigger.slot <= self.now and not trigger.paused:
+        if trigger.paused or (buffers and earlier):
+            pass
+        elif trigger.kept:
+            self._start(trigger, trigger.kept.pop(0))
+            if trigger.overlap == "buffer_one":
+                self._take_slots(trigger)
+        elif trigger.slot <= self.now:
             late = self.now - trigger.slot > MISFIRE_THRESHOLD
             if trigger.overlap == "buffer_all" and (trigger.blocked or not late):
                 slots = [trigger.slot]

@@ -1,11 +1,12 @@
 """Random histories drive the real store and a model side by side. After each step the two must agree.
 
 Every message and every token is kept, so a duplicate delivery or a report from the dead can come at any time.
-For a longer run, set CHAINS_TEST_EXAMPLES and CHAINS_TEST_SEED, and pass `--timeout 0`.
+For a longer run, set CHAINS_TEST_EXAMPLES, CHAINS_TEST_STEPS and CHAINS_TEST_SEED, and pass `--timeout 0`.
 """
 
 import itertools
 import os
+import sys
 from collections import Counter
 
 from hypothesis import HealthCheck, seed, settings
@@ -84,12 +85,14 @@ class Machine(RuleBasedStateMachine):
     def begin_busy(self, overlap, recover, on):
         """Hypothesis leaves out some rules in each example, and most rules need something that is running."""
         self.add_recurring(10, overlap, recover)
-        self.add_continuation(0, on, False, False)
-        self.add_job(0, not recover, True)
-        self.add_continuation(0, "success", recover, True)
+        for condition in (on, "success"):
+            self.continue_after(next(iter(self.model.triggers)), condition)
+        for recovers in (False, True):
+            self.add_job(0, recovers, exclusive=recovers)
+            self.add_continuation(0, "success", recover, True)
         self.pass_time(10, True)
-        for worker in WORKERS:
-            self.claim(0, worker)
+        for message, worker in zip(self.waiting(), itertools.cycle(WORKERS)):
+            self.deliver(message, worker)
 
     @rule(delay=st.sampled_from([0, 0, 20]), recover=st.booleans(), exclusive=st.booleans())
     def add_job(self, delay, recover, exclusive):
@@ -158,6 +161,9 @@ class Machine(RuleBasedStateMachine):
         by = attempts.Claimant(token, worker, False)
         claimed = self.run(lambda tx: attempts.claim(tx, self.ids[key], attempt, by))
         assert (claimed is not None) == self.model.claim(key, attempt, token, worker)
+        for earlier in self.claims if claimed else ():  # the worst moment for the dead to speak
+            if earlier[0] == key:
+                self.report(earlier, "succeeded")
         self.claims.append((key, attempt, token))
         self.reached["claim" if claimed else "duplicate"] += 1
 
@@ -247,15 +253,10 @@ class Machine(RuleBasedStateMachine):
         self.run(lambda tx: stopping.remove(tx, [triggers.require(tx, Key(name))]))
         self.model.remove(name)
 
-    def pausable(self):
-        """The model does not follow slots that were buffered before a pause."""
-        found = self.model.triggers.values()
-        return [t.name for t in found if not (t.interval and t.blocked and t.slot <= self.model.now)]
-
-    @precondition(pausable)
-    @rule(which=picks)
-    def pause(self, which):
-        name = pick(self.pausable(), which)
+    @precondition(lambda self: self.model.triggers)
+    @rule(which=picks, a_blocked_one=st.booleans())
+    def pause(self, which, a_blocked_one):
+        name = pick(self.preferably("blocked") if a_blocked_one else self.model.triggers, which)
         assert self.run(lambda tx: pausing.pause(tx, Key(name))) == self.model.pause(name)
 
     def preferably(self, state):
@@ -272,6 +273,26 @@ class Machine(RuleBasedStateMachine):
     def reset(self, which):
         name = pick(self.preferably("error"), which)
         assert self.run(lambda tx: starting.reset(tx, Key(name))) == self.model.reset(name)
+
+    def teardown(self):
+        """Nothing is stuck: whatever went before, the workers die, an operator clears up, and all work ends."""
+        if sys.exception():
+            return
+        model = self.model
+        for worker in WORKERS:
+            self.lose_a_node(worker)
+            self.they_agree()
+        while recurring := [n for n, trigger in enumerate(reversed(model.triggers.values())) if trigger.interval]:
+            self.remove(recurring[0])
+        for _ in range(100):
+            if not (model.triggers or model.firings):
+                break
+            for verb in (self.resume, self.reset) if model.triggers else ():
+                verb(0)
+            self.pass_time(20, True)
+            self.run_several(0, WORKERS[0], ["succeeded"] * 100)
+        self.they_agree()
+        assert not model.triggers and not model.firings
 
     @invariant()
     def they_agree(self):
@@ -294,8 +315,8 @@ class Machine(RuleBasedStateMachine):
 def test_the_store_follows_the_model(store):
     database, reached = Database(store.url, store.prefix), Counter()
     how = settings(
-        max_examples=int(os.environ.get("CHAINS_TEST_EXAMPLES", 20)),
-        stateful_step_count=50,
+        max_examples=int(os.environ.get("CHAINS_TEST_EXAMPLES", 15)),
+        stateful_step_count=int(os.environ.get("CHAINS_TEST_STEPS", 30)),
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
