@@ -78,9 +78,8 @@ class Undoable:
             self.channel.execute(f"RELEASE SAVEPOINT {self.name}", [()])
 
 
-def whole_or_nothing(tx: Tx, work: Callable[[Tx], T]) -> T:
+def whole_or_nothing(tx: Tx, channel: Undoable, work: Callable[[Tx], T]) -> T:
     """One call in a longer transaction. If it is refused it leaves nothing, and the transaction can go on."""
-    channel = tx.channel = Undoable(tx.channel)
     try:
         result = work(tx)
         channel.armed = not _is_one_job(tx)
@@ -118,7 +117,8 @@ def run(database: Database, lender: Lender, work: Callable[[Tx], T], *, writes: 
                 f"This connection is to {masked(loan.label)}, but the store is {database.label}, so no scheduler "
                 "would see the job. Keep the store in the application's database, or enqueue without using()."
             )
-        return whole_or_nothing(tx, work), tx
+        channel = tx.channel = Undoable(tx.channel)
+        return whole_or_nothing(tx, channel, work), tx
 
 
 def _own_reader(database: Database, loan: Loan) -> Callable[[Callable[[Tx], Any]], Any]:

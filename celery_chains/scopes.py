@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from beatstore.errors import ChainsError
-from beatstore.transaction import Event, Tx
+from beatstore.transaction import Channel, Event, Tx
 from celery_chains.announcing import announce
 from celery_chains.runtime import Runtime
 
@@ -82,23 +82,24 @@ class _Open(Scope):
         self._depth = 0
 
     def run(self, work: Callable[[Tx], T]) -> T:
-        from beatstore.borrowed import whole_or_nothing
+        from beatstore.borrowed import Undoable, whole_or_nothing
 
-        tx = self._next()
+        channel = Undoable(self._channel())
+        tx = Tx(channel, self.runtime.database.context)
         try:
-            result = whole_or_nothing(tx, work)
+            result = whole_or_nothing(tx, channel, work)
         except self.runtime.database.engine.dialect.loaded_dbapi.Error as error:
             self.failure = error
             raise
         self.events += tx.events
         return result
 
-    def _next(self) -> Tx:
+    def _channel(self) -> Channel:
         if self.tx is None:
             raise ChainsError("This transaction has ended. Use it only inside its `with` block.")
         if self.failure:
             raise self.failure
-        return Tx(self.tx.channel, self.tx.context)
+        return self.tx.channel
 
     def read(self, work: Callable[[Tx], T]) -> T:
         return self.run(work)
@@ -111,7 +112,7 @@ class _Open(Scope):
         from beatstore.borrowed import Undoable
 
         self._depth += 1
-        savepoint, told = Undoable(self._next().channel, f"chains_block_{self._depth}"), len(self.events)
+        savepoint, told = Undoable(self._channel(), f"chains_block_{self._depth}"), len(self.events)
         savepoint.begin()
         try:
             yield self

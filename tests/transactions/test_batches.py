@@ -1,12 +1,11 @@
 import itertools
 from collections import Counter
-from contextlib import contextmanager
-from unittest import mock
 
 import pytest
+import sqlalchemy as sa
 
 from beatstore import completions
-from beatstore.database import _Cursor
+from beatstore.transaction import Tx
 from celery_chains import InvalidTrigger, NotFound, On, current
 from celery_chains.client import MAX_BATCH
 from tests.store.conftest import at
@@ -112,21 +111,21 @@ def test_a_bad_member_or_too_many_store_nothing(warm):
     assert (warm.committed(), list(warm.chains.batches())) == (([], []), [])
 
 
-@contextmanager
-def counting():
-    """Calls to the driver, and the rows that they return or change."""
-    cost, query, execute = Counter(), _Cursor.query, _Cursor.execute
+class Counting:
+    """A channel that counts its statements, and the rows that they return or change."""
 
-    def counted(method, size):
-        def call(*args):
-            result = method(*args)
-            cost.update(statements=1, rows=size(result))
-            return result
+    def __init__(self, channel):
+        self.channel, self.paramstyle, self.cost = channel, channel.paramstyle, Counter()
 
-        return call
+    def query(self, sql, parameters):
+        rows = self.channel.query(sql, parameters)
+        self.cost.update(statements=1, rows=len(rows))
+        return rows
 
-    with mock.patch.multiple(_Cursor, query=counted(query, len), execute=counted(execute, lambda rows: rows)):
-        yield cost
+    def execute(self, sql, parameters):
+        changed = self.channel.execute(sql, parameters)
+        self.cost.update(statements=1, rows=changed)
+        return changed
 
 
 def rows_examined(office, report):
@@ -143,10 +142,10 @@ def rows_examined(office, report):
             "WHERE variable_name = 'ROWS_READ'",
         }[office.kind]
         before = tx.value(query)
-        with counting() as cost:
-            assert completions.record(tx, report)
-            tx.flush()
-        return cost, int(tx.value(query) - before) + len(steps)
+        counted = Tx(Counting(tx.channel), tx.context)
+        assert completions.record(counted, report)
+        counted.flush()
+        return counted.channel.cost, int(tx.value(query) - before) + len(steps)
 
     return office.run(work)
 
@@ -154,10 +153,13 @@ def rows_examined(office, report):
 def test_a_huge_batch_is_stored_in_bulk_and_one_member_ends_as_cheaply_as_in_a_small_one(office):
     chains, member, costs = office.chains, office.work.s(), []
     chains.migrate()
+    statements = []
+    sa.event.listen(office.engine, "before_cursor_execute", lambda *given: statements.append(given[2][:20]))
     for size in (10, 100_000):
-        with counting() as storing:
-            batch = chains.batch([member] * size)
-        assert storing["statements"] <= 5 + size / 500
+        statements.clear()
+        with office.engine.begin() as connection:
+            batch = chains.using(connection).batch([member] * size)
+        assert 0 < len(statements) <= 15 + size / 500
         batch.then(office.work, pass_result=True)
         office.fire(batch.jobs[size // 2].id)
         costs.append(rows_examined(office, office.claim(batch.jobs[size // 2].id)))
