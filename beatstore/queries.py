@@ -13,7 +13,7 @@ from beatstore.transaction import Tx
 NAME_IS_TAKEN = "EXISTS (SELECT 1 FROM {exclusives} e WHERE e.id = t.exclusive_name AND e.trigger_id <> t.id)"
 
 
-def _where(conditions: list[str], **equal: Any) -> tuple[str, dict[str, Any]]:
+def where(conditions: list[str], **equal: Any) -> tuple[str, dict[str, Any]]:
     given = {column: value for column, value in equal.items() if value is not None}
     conditions = [*conditions, *(f"t.{column} = :is_{column}" for column in given)]
     clause = f"WHERE {' AND '.join(conditions)}" if conditions else ""
@@ -29,6 +29,14 @@ def show_blocked(tx: Tx, rows: list[TriggerRow]) -> list[TriggerRow]:
     return rows
 
 
+def beyond(tx: Tx, after: Key | None, group: str | None) -> tuple[list[str], dict[str, Any]]:
+    """The condition "after this key", and its parameters, for a listing that may be narrowed to one group."""
+    if after is None or (group is not None and group > after.group):
+        return [], {}
+    # Beside an equality on the group, a comparison of whole keys would read the group from its start.
+    return [tx.dialect.beyond_key() if group is None else "t.name > :name"], {"grp": after.group, "name": after.name}
+
+
 def triggers(
     tx: Tx,
     limit: int,
@@ -40,18 +48,14 @@ def triggers(
     **values: Any,
 ) -> list[TriggerRow]:
     """In the order of their keys. `also` is a further condition, and `values` are its parameters."""
-    common = [also] if also else []
-    if after:
-        if group is not None and group < after.group:
-            return []
-        # Beside an equality on the group, a comparison of whole keys would read the group from its start.
-        if group is None or group == after.group:
-            common.append(tx.dialect.beyond_key() if group is None else "t.name > :name")
-            values |= {"grp": after.group, "name": after.name}
+    if after and group is not None and group < after.group:
+        return []
+    common, position = beyond(tx, after, group)
+    common, values = [*common, also] if also else common, values | position
 
     def page(stored_state: State | None, *conditions: str) -> list[TriggerRow]:
-        where, given = _where([*conditions, *common], state=stored_state and stored_state.value, grp=group, task=task)
-        return tx.select(TriggerRow, f"{where} ORDER BY t.grp, t.name LIMIT {limit}", **given, **values)
+        clause, given = where([*conditions, *common], state=stored_state and stored_state.value, grp=group, task=task)
+        return tx.select(TriggerRow, f"{clause} ORDER BY t.grp, t.name LIMIT {limit}", **given, **values)
 
     rows = page(state, f"NOT {NAME_IS_TAKEN}") if state is State.NORMAL else page(state)
     if state is State.BLOCKED and (taken := taken_names(tx)):
@@ -76,30 +80,37 @@ def history(
 ) -> list[RecordRow]:
     """Newest first. A `trigger` that is no key is a job's id."""
     which = {"grp": trigger.group, "name": trigger.name} if isinstance(trigger, Key) else {"id": trigger}
-    beyond = [] if before is None else ["t.seq < :before"]
-    where, given = _where(beyond, task=task, outcome=outcome and outcome.value, batch_id=batch, **which)
-    return tx.select(RecordRow, f"{where} ORDER BY t.seq DESC LIMIT {limit}", before=before, **given)
+    older = [] if before is None else ["t.seq < :before"]
+    first = last = None
+    if batch is not None and before is None:
+        # The planner takes a large batch to be spread evenly, and would read through all that is newer to find it.
+        first, last = tx.rows("SELECT MIN(seq + 0), MAX(seq + 0) FROM {history} WHERE batch_id = :id", id=batch)[0]
+        older = ["t.seq BETWEEN :first AND :last"]
+    clause, given = where(older, task=task, outcome=outcome and outcome.value, batch_id=batch, **which)
+    return tx.select(
+        RecordRow, f"{clause} ORDER BY t.seq DESC LIMIT {limit}", before=before, first=first, last=last, **given
+    )
 
 
 def misfires(
     tx: Tx, limit: int, before: int | None = None, trigger: Key | None = None, reason: str | None = None
 ) -> list[MisfireRow]:
     """Newest first."""
-    beyond = [] if before is None else ["t.seq < :before"]
-    where, given = _where(beyond, grp=trigger and trigger.group, name=trigger and trigger.name, reason=reason)
-    return tx.select(MisfireRow, f"{where} ORDER BY t.seq DESC LIMIT {limit}", before=before, **given)
+    older = [] if before is None else ["t.seq < :before"]
+    clause, given = where(older, grp=trigger and trigger.group, name=trigger and trigger.name, reason=reason)
+    return tx.select(MisfireRow, f"{clause} ORDER BY t.seq DESC LIMIT {limit}", before=before, **given)
 
 
 def batches(tx: Tx, limit: int, before: str | None = None, active: bool | None = None) -> list[BatchRow]:
     """Newest first. One that is being pruned has the end time 0, and is left out."""
     which = {None: "COALESCE(t.finished_at, 1) > 0", True: "t.finished_at IS NULL", False: "t.finished_at > 0"}
-    where, _ = _where([which[active], *(["t.id < :before"] if before else [])])
-    return tx.select(BatchRow, f"{where} ORDER BY t.id DESC LIMIT {limit}", before=before)
+    clause, _ = where([which[active], *(["t.id < :before"] if before else [])])
+    return tx.select(BatchRow, f"{clause} ORDER BY t.id DESC LIMIT {limit}", before=before)
 
 
 def firings(tx: Tx, limit: int, after: str = "", only_running: bool = False) -> list[FiringRow]:
-    where, _ = _where(["t.id > :after", *(["t.node IS NOT NULL"] if only_running else [])])
-    return tx.select(FiringRow, f"{where} ORDER BY t.id LIMIT {limit}", after=after)
+    clause, _ = where(["t.id > :after", *(["t.node IS NOT NULL"] if only_running else [])])
+    return tx.select(FiringRow, f"{clause} ORDER BY t.id LIMIT {limit}", after=after)
 
 
 def member_records(tx: Tx, batch: str, low: int, high: int) -> list[RecordRow]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from beatstore.model import DEFAULT_GROUP, Key
+from beatstore.model import DEFAULT_GROUP
 from celery_chains.operating import words
 from celery_chains.operating.desk import Desk
 from celery_chains.operating.shapes import Shape
@@ -40,7 +40,7 @@ def _group(item: Shape) -> str | None:
 def _parent(item: Shape) -> str | None:
     if item["after"] is None:
         return None
-    parent = Key(item["after"], item["after_group"]) if item["after_group"] else f"{item['after_kind']} {item['after']}"
+    parent = item["after_name"] or f"{item['after_kind']} {item['after']}"
     return f"{parent}, {words.condition(item['on'])}"
 
 

@@ -223,7 +223,7 @@ def graph(desk: Desk, name: str | None, group: str | None, mermaid: bool, form: 
         if name is None:
             boxes = desk.read(lambda tx: graphs.overview(tx, limit))
         else:
-            boxes = desk.read(lambda tx: graphs.around(tx, graphs.locate(tx, key_of(name, group)), limit))
+            boxes = desk.read(lambda tx: graphs.around(tx, graphs.locate(tx, key_of(name, group)), limit, limit // 10))
     if as_json:
         terminal.as_json_array(boxes)
     else:

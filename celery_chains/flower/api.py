@@ -145,7 +145,9 @@ class Graph(Api):
     async def get(self, group: str = "", name: str = "", id: str = "") -> None:
         if name or id:
             key = self.key(group, name) if name else Key(self.id(id))
-            boxes = await self.ask(lambda: self.desk.read(lambda tx: graphs.around(tx, graphs.locate(tx, key), _BOXES)))
+            boxes = await self.ask(
+                lambda: self.desk.read(lambda tx: graphs.around(tx, graphs.locate(tx, key), _BOXES, 20))
+            )
         else:
             boxes = await self.ask(lambda: self.desk.read(lambda tx: graphs.overview(tx, _BOXES)))
         self.write({"items": boxes, "next": None})

@@ -127,7 +127,7 @@ class OneBatch(Page):
         def look(tx: Tx) -> dict[str, Any]:
             row = listings.require_batch(tx, id)
             return {
-                "item": shapes.batch(self.desk, row),
+                "batch": shapes.batch(self.desk, row),
                 "page": listings.members(self.desk, tx, asked, id),
                 "tree": graphs.around(tx, row, _BOXES),
             }

@@ -8,7 +8,6 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
-from beatstore.model import Key
 from beatstore.text import one_line
 from celery_chains.flower.guard import IN_QUERY
 from celery_chains.operating import words
@@ -70,9 +69,7 @@ class View:
         return (self.batch if item["after_kind"] == "batch" else self.job)(item["after"])
 
     def parent_name(self, item: Shape) -> str:
-        if item["after_kind"] == "trigger":
-            return self.text(Key(item["after"], item["after_group"]))
-        return f"{item['after_kind']} {words.short(item['after'])}"
+        return self.text(item["after_name"] or f"{item['after_kind']} {words.short(item['after'])}")
 
     def box(self, box: Shape) -> str:
         if box["kind"] == "trigger":

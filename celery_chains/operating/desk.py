@@ -83,7 +83,7 @@ def missing(tx: Tx, key: Key) -> NotFound:
         return NotFound(f"The trigger {key} is gone. Its last firing, {last[0].id}, ended as {last[0].outcome}.")
     if groups := [group for group in searching.groups(tx) if triggers.find(tx, Key(key.name, group), "")]:
         return NotFound(f"There is no trigger {key}. That name is in the group {', '.join(groups)}: give the group.")
-    alike = searching.search(tx, key.name, 3, None, None, None, None).rows
+    alike = searching.browse(tx, 3, text=key.name).rows
     hint = f" Did you mean {' or '.join(str(row.key) for row in alike)}?" if alike else ""
     return NotFound(f"There is no trigger {key}.{hint}")
 

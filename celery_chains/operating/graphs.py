@@ -18,8 +18,6 @@ from celery_chains.operating.shapes import Shape
 #: A task's name stands for every run of it.
 Subject = TriggerRow | FiringRow | RecordRow | BatchRow | LinkRow | str
 
-_MEMBERS_SHOWN = 8
-
 
 @dataclass(eq=False)
 class _Box:
@@ -44,22 +42,22 @@ def locate(tx: Tx, key: Key) -> Subject:
     return found
 
 
-def around(tx: Tx, subject: Subject, limit: int) -> list[Shape]:
-    """The tree that holds the subject, from its top."""
-    return _Builder(tx, limit).build([subject], _id(subject))
+def around(tx: Tx, subject: Subject, limit: int, members: int = 0) -> list[Shape]:
+    """The tree that holds the subject, from its top, with up to so many `members` of each batch."""
+    return _Builder(tx, limit, members).build([subject], _id(subject))
 
 
 def overview(tx: Tx, limit: int) -> list[Shape]:
     """Every link, and the trees in which continuations are waiting."""
-    builder = _Builder(tx, limit)
+    builder = _Builder(tx, limit, 0)
     children = {link.child for links in builder.links.values() for link in links}
     tasks = [task for task in builder.links if task not in children]
     return builder.build([*tasks, *queries.triggers(tx, limit // 4 + 1, state=State.AWAITING)], None)
 
 
 class _Builder:
-    def __init__(self, tx: Tx, limit: int) -> None:
-        self.tx, self.limit = tx, limit
+    def __init__(self, tx: Tx, limit: int, members: int) -> None:
+        self.tx, self.limit, self.members = tx, limit, members
         self.links: dict[str, list[LinkRow]] = defaultdict(list)
         for link in surveys.links(tx):
             self.links[link.parent].append(link)
@@ -122,9 +120,8 @@ class _Builder:
             return [_Box(link, _link_edge(link)) for link in links if link.child not in drawn]
         found = [_Box(row, _edge(row, subject)) for row in self.continuations(subject, most)]
         if isinstance(subject, BatchRow):
-            shown = max(_MEMBERS_SHOWN, self.limit // 10)
-            box.more = subject.total > shown
-            found += [_Box(row, "member") for row in surveys.members(tx, subject.id, 0, shown)]
+            box.more = subject.total > self.members > 0
+            found += [_Box(row, "member") for row in surveys.members(tx, subject.id, 0, self.members)]
         elif not isinstance(subject, RecordRow):
             links = self.links.get(subject.task, [])
             found += [_Box(link, _link_edge(link)) for link in links if shapes.only_after(link) in (None, subject.key)]

@@ -38,10 +38,7 @@ def _page(
 def triggers(desk: Desk, tx: Tx, asked: requests.TriggerFilter) -> Page:
     name, group = asked.position(str, str)
     filters = (asked.limit + 1, None if name is None else Key(name, group), asked.state, asked.group, asked.task)
-    if asked.search is None:
-        rows, thorough = queries.triggers(tx, *filters), True
-    else:
-        rows, thorough = searching.search(tx, asked.search.strip(), *filters)
+    rows, thorough = searching.browse(tx, *filters, asked.search and asked.search.strip())
     return _page(desk, rows, asked, shapes.trigger, lambda row: (row.name, row.grp))._replace(thorough=thorough)
 
 

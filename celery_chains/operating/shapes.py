@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import json
 import math
 from datetime import date, time, timedelta
@@ -28,6 +29,8 @@ _DEEPEST = 100
 
 def plain(value: Any, depth: int = 0) -> Any:
     """Any value as strict JSON, with the password of every URL in it masked."""
+    if type(value) is str:
+        return masked(value)
     if isinstance(value, enum.Enum):
         return str(value)
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
@@ -62,6 +65,11 @@ def _keyed(view: Record | MisfireRecord | Firing) -> Shape:
     return {**plain(view), "trigger": key and key.name, "group": key and key.group}
 
 
+@functools.lru_cache(maxsize=4096)
+def _described(schedule: Value) -> str:
+    return schedule.describe()
+
+
 def trigger(desk: Desk, row: TriggerRow) -> Shape:
     info = TriggerInfo.of(row, desk.chains)
     shape = plain(dataclasses.replace(info, after=None)) | {"name": row.name, "group": row.grp}
@@ -70,7 +78,9 @@ def trigger(desk: Desk, row: TriggerRow) -> Shape:
     else:
         kind = parent and ("batch" if isinstance(parent, Batch) else "job")
         shape |= {"after": parent and parent.id, "after_group": None, "after_kind": kind}
-    in_words = info.schedule.describe() if isinstance(info.schedule, Value) else info.schedule
+    named = info.after is not None and row.parent_grp is not None and row.parent_name not in (None, row.parent_id)
+    shape["after_name"] = str(Key(str(row.parent_name), str(row.parent_grp))) if named else None
+    in_words = _described(info.schedule) if isinstance(info.schedule, Value) else info.schedule
     shape |= {"schedule_text": plain(in_words) or "Once", "reason": desk.error(row.reason), "is_job": bool(row.is_job)}
     return _guarded(desk, shape)
 
