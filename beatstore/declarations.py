@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from beatstore import inheritance, links, positions, stopping, triggers
 from beatstore.errors import AlreadyExists, InvalidTrigger
-from beatstore.model import SECOND, Key, instant, new_id
+from beatstore.model import SECOND, Key, instant, micros, new_id
 from beatstore.records import DEFINITION
 from beatstore.rows import ACTIVE, COMPLETE, DeclarationRow, LinkRow, NodeRow, TriggerRow
-from beatstore.schedules import zone
+from beatstore.schedules import Every, from_json, zone
 from beatstore.sql import copy_of
 from beatstore.text import digest
 from beatstore.transaction import Tx
@@ -96,9 +96,9 @@ def declare(tx: Tx, app: str | None, items: Sequence[Declared]) -> tuple[list[Ke
     existing = triggers.by_keys(tx, changed)
     rows = [_to_store(tx, app, item, known.get(key), existing.get(key)) for key, item in changed.items()]
     owed = {row.key: _owed_since(existing[row.key], row) for row in rows if row.key in existing}
-    last_runs = {key: min(item.last_run, tx.now) for key, item in changed.items() if item.last_run is not None}
+    ran = {key: min(item.last_run, tx.now) for key, item in changed.items() if item.last_run is not None}
     ids = {}
-    for row in triggers.store(tx, rows, replace=True, leave_out_ended=True, last_runs=last_runs):
+    for row in triggers.store(tx, rows, replace=True, leave_out_ended=True, last_runs=ran):
         if row.key in existing:
             _after_replacing(tx, row, changed[row.key], owed[row.key])
         if row.stage != COMPLETE:
@@ -170,6 +170,38 @@ def _after_replacing(tx: Tx, row: TriggerRow, item: Declared, owed_since: int | 
 
 def of_app(tx: Tx, app: str) -> list[DeclarationRow]:
     return tx.find(DeclarationRow, "app", [app])
+
+
+def has_entries(tx: Tx, app: str) -> bool:
+    return bool(tx.rows("SELECT 1 FROM {triggers} WHERE app = :app AND entry <> 0 LIMIT 1", app=app))
+
+
+def catch_up(tx: Tx, app: str, ran: Mapping[Key, int]) -> None:
+    """Move the app's entries past the slots that another scheduler has served since they last fired here."""
+    behind = "SELECT id FROM {triggers} WHERE app = :app AND entry <> 0 AND (slot_at <= :moment OR schedule IS NULL)"
+    for row in tx.find(TriggerRow, "id", tx.column(behind, app=app, moment=tx.now), "lock"):
+        position = row.origin if row.live_schedule else row.slot_at
+        if row.state == "normal" and position is not None and ran.get(row.key, 0) >= position:
+            positions.aim(tx, row, min(ran[row.key], tx.now))
+            positions.place(tx, row)
+
+
+def last_runs(tx: Tx, app: str) -> dict[Key, int]:
+    """For each of the app's entries, the last run from which the stock scheduler would reach the same next slot."""
+    columns = "name, grp, schedule, origin, slot_at, state"
+    found = {}
+    for name, group, schedule, origin, slot, state in tx.rows(
+        f"SELECT {columns} FROM {{triggers}} WHERE app = :app AND entry <> 0", app=app
+    ):
+        if schedule is None:
+            last = origin
+        elif slot is None or state == "paused":
+            last = None
+        else:
+            rule = from_json(schedule)
+            last = slot - (micros(rule.interval) if isinstance(rule, Every) else SECOND)
+        found[Key(name, group)] = tx.now if last is None else min(last, tx.now)
+    return found
 
 
 def forget(tx: Tx, key: Key, only_loaded: bool = False) -> bool:

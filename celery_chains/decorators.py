@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from celery import Task, _state
 from celery.local import Proxy
+from celery.schedules import crontab
 
 from beatstore import links
 from beatstore.errors import InvalidTrigger
@@ -17,6 +18,7 @@ from beatstore.rows import LinkRow
 from beatstore.text import digest
 from celery_chains import definitions, hooks
 from celery_chains.runtime import Runtime
+from celery_chains.schedules import as_schedule
 from celery_chains.trigger import Trigger, as_condition, as_duration
 
 T = TypeVar("T")
@@ -50,6 +52,14 @@ def _taking_note(decorator: str, fields: dict[str, Any], parent: Any = None) -> 
 def scheduled(schedule: Any, **fields: Any) -> Callable[[T], T]:
     """Declare a trigger for the task. `fields` are those of `Trigger`, and `args`, `kwargs` and `queue`."""
     own = {name: value for name, value in fields.items() if name not in ("args", "kwargs", "queue")}
+    if callable(schedule):
+        raise InvalidTrigger('@scheduled needs a schedule, as in @scheduled(Cron("0 2 * * *")).')
+    if "task" in fields:
+        raise InvalidTrigger("@scheduled runs the task that it decorates. Give its arguments as args and kwargs.")
+    if not isinstance(fields.get("args", ()), list | tuple) or not isinstance(fields.get("kwargs") or {}, Mapping):
+        raise InvalidTrigger("@scheduled needs args as a list and kwargs as a dict.")
+    if schedule is not None and not isinstance(schedule, crontab):  # a crontab might read the app's zone
+        as_schedule(schedule, "UTC")
     Trigger(**{"name": "@scheduled", "task": "unknown yet", **own})
     return _taking_note("scheduled", {"schedule": schedule, **fields})
 

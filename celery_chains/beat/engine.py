@@ -14,7 +14,7 @@ from celery.schedules import schedule as interval
 from beatstore import polling
 from beatstore.model import SECOND, Key, micros
 from beatstore.rows import LIVE_ENTRY, UNUSABLE, FiringRow, TriggerRow
-from celery_chains import codec, decorators, definitions
+from celery_chains import codec, decorators
 from celery_chains.beat import entries
 from celery_chains.beat.declaring import Declarations
 from celery_chains.beat.live import LiveSchedules
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 BATCH = 500  # triggers fired in one transaction
 _LOOK_AHEAD = 40 * BATCH  # due ids read at once: ranking them costs as much as there are due
 _BREATH = 0.005  # seconds after a round, so that triggers falling due one by one are still fired together
-_SCHEDULED = "@scheduled"
 
 
 class Engine:
@@ -46,7 +45,7 @@ class Engine:
         dispatcher.can_send, dispatcher.send = self._can_send, self._send
 
     def collect(self, last_runs: Mapping[Any, datetime]) -> list[Key]:
-        """Read the app's entries and decorators. Returns the keys of those that are new or changed."""
+        """Read the app's entries, decorators and files. Returns the keys in its code that are new or changed."""
         runtime, items = self.runtime, []
         self.entries = {entries.key_of(entry.name): entry for entry in self.scheduler.schedule.values()}
         for entry in self.entries.values():
@@ -54,9 +53,15 @@ class Engine:
             items[-1].last_run = micros(last_runs[entry.name]) if entry.name in last_runs else None
         live = [item.row.key for item in items if item.row.live_schedule not in (None, UNUSABLE)]
         self.live.follow({key: self.entries[key] for key in live})
-        for trigger in decorators.declared_triggers(runtime):
-            items.append(entries.declared(definitions.trigger_row(runtime, trigger), _SCHEDULED))
-        return self.declarations.set([entries.SOURCE, _SCHEDULED], items)
+        for name, (task, reason) in self.scheduler.unusable.items():
+            items.append(entries.refused(entries.key_of(name), task, reason, entries.SOURCE))
+        items += [entries.declare_scheduled(runtime, trigger) for trigger in decorators.declared_triggers(runtime)]
+        self.look_at_files()
+        return self.declarations.set(items)
+
+    def look_at_files(self) -> bool:
+        """Returns whether any has changed."""
+        return any([file.look(self.runtime, self.reports) for file in self.declarations.files])  # noqa: C419
 
     def step(self) -> float:
         """Fire or send one batch. Returns how many seconds may pass before the next step."""

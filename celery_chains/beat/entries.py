@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from celery.beat import ScheduleEntry
 from kombu.common import Broadcast
 
-from beatstore import positions
+from beatstore import declarations
 from beatstore.declarations import Declared
-from beatstore.errors import InvalidTrigger
+from beatstore.errors import InvalidSchedule, InvalidTrigger
 from beatstore.model import MAX_NAME, SECOND, Key, new_id
-from beatstore.records import DEFINITION
 from beatstore.rows import ERROR, LIVE_ENTRY, STORED_ENTRY, UNUSABLE, TriggerRow
-from beatstore.schedules import Crontab
+from beatstore.schedules import Crontab, Schedule
 from beatstore.text import as_reason, digest, error_text, storable
-from beatstore.triggers import PARENT
 from celery_chains import definitions
 from celery_chains.messages import Call, plain_options
 from celery_chains.runtime import Runtime
@@ -33,8 +32,16 @@ def key_of(name: object) -> Key:
     return Key(text if text.strip() and len(text) <= MAX_NAME else f"{text[:230]}~{digest(text)[:16]}")
 
 
-def declared(row: TriggerRow, source: str) -> Declared:
-    return Declared(row, digest(*(getattr(row, name) for name in (*DEFINITION, *PARENT, "tracked"))), source)
+class Entry(ScheduleEntry):
+    """Also takes our own schedules, which Celery's entry would try to give an `app`."""
+
+    def __init__(self, *args: Any, **fields: Any) -> None:
+        own = fields.pop("schedule") if isinstance(fields.get("schedule"), Schedule) else None
+        super().__init__(*args, **fields)
+        self.schedule: Any = own or self.schedule
+
+    def default_now(self) -> Any:
+        return self.app.now() if isinstance(self.schedule, Schedule) else super().default_now()
 
 
 def refused(key: Key, task: object, reason: str, source: str) -> Declared:
@@ -44,17 +51,30 @@ def refused(key: Key, task: object, reason: str, source: str) -> Declared:
     return Declared(row, digest(UNUSABLE, row.reason), source)
 
 
-def check_tracking(row: TriggerRow) -> None:
-    if not row.tracked and (row.serial or row.recover or row.parent_kind or row.keep_payload):
-        raise InvalidTrigger(positions.untracked_advice(row.key))
+def fault_of(given: object, error: Exception) -> str:
+    """Why Celery could make no entry of this item of `beat_schedule`."""
+    if isinstance(given, Mapping) and isinstance(error, AttributeError):
+        try:
+            as_schedule(given.get("schedule"), "UTC")
+        except InvalidSchedule as clearer:
+            return str(clearer)
+    return f"An entry is a dict of task, schedule, args, kwargs, options and relative. {error_text(error)}"
+
+
+def _declare(key: Key, task: object, source: str, build: Callable[[], TriggerRow]) -> Declared:
+    try:
+        return declarations.as_declared(build(), source)
+    except Exception as error:
+        return refused(key, task, str(error) if isinstance(error, ValueError) else error_text(error), source)
 
 
 def declare_entry(runtime: Runtime, entry: Any, reports: bool, track_all: bool = False) -> Declared:
     key = key_of(entry.name)
-    try:
-        return declared(_row(runtime, key, entry, reports, track_all), SOURCE)
-    except Exception as error:
-        return refused(key, entry.task, str(error) if isinstance(error, ValueError) else error_text(error), SOURCE)
+    return _declare(key, entry.task, SOURCE, lambda: _row(runtime, key, entry, reports, track_all))
+
+
+def declare_scheduled(runtime: Runtime, trigger: Trigger) -> Declared:
+    return _declare(trigger.key, trigger.task.task, "@scheduled", lambda: definitions.trigger_row(runtime, trigger))
 
 
 def _row(runtime: Runtime, key: Key, entry: Any, reports: bool, track_all: bool) -> TriggerRow:
@@ -62,6 +82,8 @@ def _row(runtime: Runtime, key: Key, entry: Any, reports: bool, track_all: bool)
     fields = options.pop("chains", None)
     if not isinstance(fields or {}, Mapping) or not {"name", "group", "task", "schedule"}.isdisjoint(fields or {}):
         raise InvalidTrigger('"chains" takes a dict of Trigger fields other than name, group, task and schedule.')
+    if not isinstance(entry.task, str):
+        raise InvalidTrigger('"task" must be the name of a task, such as "shop.tasks.report" or report.name.')
     if entry.schedule is None:
         raise InvalidTrigger("The entry has no schedule.")
     schedule = as_schedule(entry.schedule, app_zone(runtime.app)) if is_storable(entry.schedule) else None
@@ -76,6 +98,8 @@ def _row(runtime: Runtime, key: Key, entry: Any, reports: bool, track_all: bool)
         if row.pass_result:
             raise
     if schedule is None:
+        if row.start_at or row.end_at or row.delay or row.calendar or row.own_calendar:
+            raise InvalidTrigger("Its schedule decides for itself, so it takes no start_at, end_at, delay or calendar.")
         words = re.sub(r" at 0x[0-9a-f]+", "", repr(entry.schedule))
         row.live_schedule = as_reason(f"Decided by beat: {words}")
     elif isinstance(schedule, Crontab) and (deadline := runtime.app.conf.get("beat_cron_starting_deadline")):
@@ -83,7 +107,7 @@ def _row(runtime: Runtime, key: Key, entry: Any, reports: bool, track_all: bool)
     row.tracked = track_all or (reports and (fields is not None or _has_one_outcome(runtime, call)))
     if row.tracked or (fields or {}).get("exclusive"):
         row.exclusive_name = call.exclusive_name((fields or {}).get("exclusive", False))
-    check_tracking(row)
+    declarations.check_tracking(row)
     return row
 
 

@@ -44,7 +44,7 @@ class LiveSchedules:
     def _ask(self, key: Key, clock: Callable[[], int]) -> float:
         dispatcher, entry = self.dispatcher, copy.copy(self._entries[key])
         row = dispatcher.read(lambda tx: triggers.find(tx, key, ""))
-        if row is None or row.live_schedule is None or row.app is None:
+        if row is None or row.live_schedule is None or row.app != dispatcher.runtime.name:
             return _IDLE
         if row.state != State.NORMAL and not (row.state == State.BLOCKED and row.slot_at is None):
             return _IDLE

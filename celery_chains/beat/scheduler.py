@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -17,12 +17,15 @@ from celery.utils.time import maybe_make_aware
 
 from beatstore import declarations
 from beatstore.errors import InvalidSettings, SchemaMismatch, StoreUnavailable
-from beatstore.model import Key
+from beatstore.model import Key, instant, micros
 from beatstore.nodes import Census
 from beatstore.text import error_text
+from beatstore.transaction import Tx
 from celery_chains import decorators
 from celery_chains.announcing import log
+from celery_chains.beat import entries
 from celery_chains.beat.engine import Engine
+from celery_chains.beat.stock_file import StockFile
 from celery_chains.dispatcher import Dispatcher
 from celery_chains.node import PULSE, Node
 from celery_chains.runtime import runtime_of
@@ -34,15 +37,20 @@ _RETRY_REFUSED_EVERY = 30.0
 class Scheduler(beat.Scheduler):
     """Any number of these may run on one store. Celery builds one first with `lazy=True`, to no effect."""
 
+    Entry: Any = entries.Entry
     max_interval: Any
 
     def __init__(self, app: Any, *args: Any, schedule_filename: str | None = None, **kwargs: Any) -> None:
         self.runtime = runtime_of(app)
         self.schedule_filename = schedule_filename or app.conf.beat_schedule_filename
+        #: The task and the fault of each item of `beat_schedule` that Celery cannot make an entry of, by name.
+        self.unusable: dict[Any, tuple[object, str]] = {}
+        self._stock_file = StockFile(app, self.schedule_filename)
+        self._stock_runs: dict[Any, datetime] = {}
         self._engine: Engine | None = None
         self._node: Node | None = None
         self._unstored: set[Key] = set()
-        self._entries_seen: list[int] = []
+        self._entries_seen: list[Any] | None = None
         self._census: Census | None = None
         self._review_at = self._retry_at = 0.0
         self._send_error: BaseException | None = None
@@ -53,6 +61,24 @@ class Scheduler(beat.Scheduler):
     def setup_schedule(self) -> None:
         self.merge_inplace(self.app.conf.beat_schedule)
         self.install_default_entries(self.schedule)
+
+    def merge_inplace(self, b: Mapping[Any, Any]) -> None:
+        """A malformed item, which would end the stock scheduler, stops no other."""
+        self.unusable = {}
+        for name, given in b.items():
+            try:
+                entry = self.Entry(**dict(given, name=name, app=self.app))
+            except Exception as error:
+                task = given.get("task") if isinstance(given, Mapping) else None
+                self.unusable[name] = task, entries.fault_of(given, error)
+            else:
+                self.schedule.setdefault(name, entry).update(entry)
+        for name in [name for name in self.schedule if name not in b or name in self.unusable]:
+            del self.schedule[name]
+
+    def reserve(self, entry: Any) -> Any:
+        """The store has moved the trigger on, and `entry` is a copy that carries one firing's id."""
+        return entry
 
     def _choose_store(self) -> None:
         if not decorators.reports(self.runtime):
@@ -89,7 +115,8 @@ class Scheduler(beat.Scheduler):
         self._choose_store()
         engine = self._engine = Engine(self, Dispatcher(self.runtime))
         self._node = Node(engine.dispatcher, "scheduler", f"beat@{socket.gethostname()}:{os.getpid()}")
-        self._collect(engine)
+        engine.declarations.announce = self._announce
+        self._stock_runs = self._stock_file.read()
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 self._finish_tick_before(number)
@@ -115,31 +142,63 @@ class Scheduler(beat.Scheduler):
 
     def last_runs(self) -> dict[Any, datetime]:
         """When entries last ran elsewhere. It counts only for those that the store does not have yet."""
-        given = {name: entry.get("last_run_at") for name, entry in self.app.conf.beat_schedule.items()}
-        return {name: maybe_make_aware(moment) for name, moment in given.items() if moment}
+        listed = self.app.conf.beat_schedule.items()
+        given = {name: entry.get("last_run_at") for name, entry in listed if isinstance(entry, Mapping)}
+        moments = {name: moment for name, moment in given.items() if isinstance(moment, datetime)}
+        return {name: maybe_make_aware(moment) for name, moment in moments.items()} | self._stock_runs
 
-    def _collect(self, engine: Engine) -> None:
-        self._entries_seen = [*map(id, self.schedule.values())]
-        self._unstored.update(engine.collect(self.last_runs()))
+    def _take_over(self, engine: Engine) -> None:
+        """Go on from where the stock scheduler stopped, whether for the first time or after a return to it."""
+        app, listed = self.runtime.name, self.app.conf.beat_schedule
+        if "celery.backend_cleanup" not in listed:  # the stock scheduler makes this one anew at each start
+            self._stock_runs.pop("celery.backend_cleanup", None)
+        if self._stock_runs and engine.dispatcher.read(lambda tx: declarations.has_entries(tx, app)):
+            ran = {entries.key_of(name): micros(moment) for name, moment in self._stock_runs.items()}
+            engine.dispatcher.run(lambda tx: declarations.catch_up(tx, app, ran))
+            self._stock_runs = {}
+
+    def _hand_back(self, engine: Engine) -> None:
+        """With stale times in its file, a return to the stock scheduler would fire every entry at once."""
+        if self._stock_file.exists:
+            ran = engine.dispatcher.read(lambda tx: declarations.last_runs(tx, self.runtime.name))
+            names = {key: entry.name for key, entry in engine.entries.items() if key in ran}
+            self._stock_file.write({name: instant(ran[key]) for key, name in names.items()})
+
+    def _announce(self, tx: Tx, digests: Mapping[Key, str]) -> None:
+        assert self._node is not None
+        self._node.declared = digests
+        declarations.announce(tx, self._node.row, digests, [link.id for link in self._node.links])
+
+    def _entries_changed(self) -> list[Any] | None:
+        """Subclasses and receivers of signals edit `self.schedule` while beat runs."""
+        now = [(name, e.task, e.schedule, e.args, e.kwargs, e.options) for name, e in self.schedule.items()]
+        try:
+            return None if now == self._entries_seen else now
+        except Exception:  # arguments need not be comparable
+            return now
 
     def _review(self, engine: Engine) -> None:
         """Nothing is fired until the store has this scheduler's declarations."""
         node, declared = self._node, engine.declarations
         assert node is not None
-        if self._entries_seen != [*map(id, self.schedule.values())]:
-            self._collect(engine)
-            self._census = None
         if starting := not node.joined:
+            self._take_over(engine)
+        if (seen := self._entries_changed()) is not None:
+            self._unstored.update(engine.collect(self.last_runs()))
+            self._entries_seen, self._stock_runs, self._census = seen, {}, None
+        if engine.look_at_files():
+            self._census = None
+        if declared.unsettled and time.monotonic() >= self._retry_at:
+            self._unstored.update(declared.refused)
+            self._census = None
+        if starting:
+            declared.inherit()
             node.declared = declared.digests
             node.join()
             node.start()
-        elif self._unstored or self._census is None:
-            node.declared = declared.digests
-            links = [link.id for link in node.links]
-            engine.dispatcher.run(lambda tx: declarations.announce(tx, node.row, node.declared, links))
-        if declared.refused and time.monotonic() >= self._retry_at:
-            self._unstored.update(declared.refused)
-        if self._unstored:
+        elif self._unstored:
+            engine.dispatcher.run(lambda tx: self._announce(tx, declared.digests))
+        if self._census is None:
             declared.store(self._unstored)
             self._unstored, self._retry_at = set(), time.monotonic() + _RETRY_REFUSED_EVERY
         census = node.census or node.read_census()
@@ -168,8 +227,10 @@ class Scheduler(beat.Scheduler):
 
     def close(self) -> None:
         """Celery calls this twice, the first time from a signal handler."""
-        if self._node is not None and not self._ticking:
+        if (engine := self._engine) and self._node is not None and not self._ticking:
             node, self._node = self._node, None
             node.stop()
             node.leave()
+            if node.joined:
+                node.attempt(lambda: self._hand_back(engine))
         super().close()

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from beatstore import loading
 from beatstore.loading import Loaded
-from celery_chains.files.planning import naming, read_plan
+from celery_chains.files.planning import SOURCE, naming, read_plan, source_of
 
 if TYPE_CHECKING:
     from celery_chains.client import Chains
 
-__all__ = ["Loaded", "load", "naming", "read_plan"]
+__all__ = ["SOURCE", "Loaded", "load", "naming", "read_plan", "source_of"]
 
 
 def load(chains: Chains, path: str | os.PathLike[str]) -> Loaded:
