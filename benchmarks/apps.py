@@ -33,10 +33,10 @@ def build(ours):
         write_mark("tasks.marks", number)
 
     @app.task(name="block", shared=False)
-    def block():
+    def block(gate):
         """Occupies a pool process until the harness unlocks the file."""
         write_mark("blocks.marks", 0)
-        with open("blocks.marks") as file:
+        with open(gate) as file:
             fcntl.flock(file, fcntl.LOCK_SH)
 
     if plan := os.environ.get("BENCH_ENTRIES"):

@@ -152,10 +152,12 @@ class Rig(ExitStack):
     @contextmanager
     def blocked(self):
         """Keep the whole pool busy, so that the queue can be filled before anything is timed."""
-        with self.blocks.path.open() as file:
+        # A new file each time, or a task that is slow to leave the last one would be caught again.
+        gate = self.project.dir / f"gate-{time.monotonic_ns()}"
+        with gate.open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             for _ in range(CONCURRENCY):
-                self.app.tasks["block"].apply_async(ignore_result=True)
+                self.app.tasks["block"].apply_async([str(gate)], ignore_result=True)
             self.wait(lambda: len(self.blocks) >= CONCURRENCY, "the pool to start")
             self.blocks.take()
             yield
