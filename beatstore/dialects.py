@@ -201,7 +201,10 @@ def _as_one_statement(writes: tuple[tuple[str, str, tuple[str, ...]], ...]) -> s
             parts.append(f"INSERT INTO {table} ({names}) SELECT {names} FROM {source}")
         else:
             changes = ", ".join(f"{column} = v.{column}" for column in columns[1:])
-            parts.append(f"UPDATE {table} t SET {changes} FROM {source} v WHERE t.id = v.id")
+            # A plain join planned on a small table would walk all of it for ever after. Saved rows are locked,
+            # so the address that the subquery finds still holds when the row is updated.
+            place = f"LATERAL (SELECT x.ctid FROM {table} x WHERE x.id = v.id OFFSET 0) x"
+            parts.append(f"UPDATE {table} t SET {changes} FROM {source} v, {place} WHERE t.ctid = x.ctid")
     before = ", ".join(f"w{number} AS ({part})" for number, part in enumerate(parts[:-1]))
     return f"WITH {before} {parts[-1]}" if before else parts[-1]
 

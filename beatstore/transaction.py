@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
-from beatstore.dialects import Dialect, Values, Write
+from beatstore.dialects import IDLE_IN_TRANSACTION, Dialect, Values, Write
 from beatstore.model import micros
 from beatstore.rows import FiringRow, Row
 from beatstore.sql import compile_sql, shape, with_marks
@@ -23,6 +23,7 @@ T = TypeVar("T")
 # MariaDB turns a longer list into a subquery, which no index hint reaches.
 CHUNK = 900
 _STATEMENT_WEIGHT = 2_000_000
+_MOST_SILENCE = IDLE_IN_TRANSACTION / 4
 _BY_ID = "WHERE t.id = :id"
 
 
@@ -78,6 +79,7 @@ class Tx:
         self.calendars: dict[str, str | None] = {}
         self._own_clock = context.clock is not None or self.dialect.clock is None
         self._now: int | None = None
+        self._speak_by = time.monotonic() + _MOST_SILENCE
         self._known: dict[tuple[str, str], tuple[Row, tuple[Any, ...]]] = {}
         self._changes: dict[str, dict[Row, str]] = {}
 
@@ -96,6 +98,7 @@ class Tx:
         return read(self) if self.elsewhere is None else self.elsewhere(read)
 
     def _bind(self, sql: str, given: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
+        self._speak_by = time.monotonic() + _MOST_SILENCE
         compiled = compile_sql(sql, self.dialect, self.context.prefix, self.channel.paramstyle, self._own_clock)
         if self._changes and not compiled.tables.isdisjoint(self._changes):
             self.flush(compiled.tables, wait=False)
@@ -157,10 +160,17 @@ class Tx:
         rows = self.select(kind, _BY_ID, lock, id=id)
         return rows[0] if rows else None
 
+    def keep_alive(self) -> None:
+        """Call this in long loops. The server ends a transaction that falls silent, taking its node for frozen."""
+        if time.monotonic() > self._speak_by:
+            self.rows("SELECT 1")
+
     def add(self, row: Row) -> None:
+        self.keep_alive()
         self._changes.setdefault(row.TABLE, {})[row] = "insert"
 
     def save(self, row: Row) -> None:
+        self.keep_alive()
         self._changes.setdefault(row.TABLE, {}).setdefault(row, "update")
 
     def remove(self, row: Row) -> None:

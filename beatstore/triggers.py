@@ -12,7 +12,7 @@ from beatstore.records import DEFINITION
 from beatstore.rows import ACTIVE, AWAITING, COMPLETE, ERROR, HELD, NOT_PAUSED, UNUSABLE, BatchRow, TriggerRow
 from beatstore.settlement import Settlement
 from beatstore.sql import copy_of
-from beatstore.transaction import Tx, chunks
+from beatstore.transaction import CHUNK, Tx, chunks
 
 #: A trigger is named by its key, or a job by its id.
 Ref = Key | str
@@ -54,11 +54,12 @@ def store(
     last_runs: Mapping[Key, int] | None = None,
 ) -> list[TriggerRow]:
     """Store all of the triggers or none, and return them as stored. The rows given are left untouched."""
-    new = _distinct(given)
+    new = _distinct(tx, given)
     existing = by_keys(tx, (key for key, row in new.items() if row.name != row.id), "lock" if replace else "")
     if existing and not replace:
         raise AlreadyExists(f"The trigger {next(iter(existing))} already exists. Pass replace=True to replace it.")
     for key, row in list(new.items()):
+        tx.keep_alive()
         if key in existing:
             row = new[key] = _replace(tx, existing[key], row)
         else:
@@ -92,7 +93,9 @@ def store(
 def store_batch(tx: Tx, batch: BatchRow, members: Sequence[TriggerRow]) -> BatchRow:
     batch = copy_of(batch)
     batch.created_at = tx.now
-    store(tx, members)
+    for some in chunks(members, 5 * CHUNK):
+        store(tx, some)
+        tx.flush()
     tx.add(batch)
     if not members:
         batch.finished_at = tx.now
@@ -100,9 +103,10 @@ def store_batch(tx: Tx, batch: BatchRow, members: Sequence[TriggerRow]) -> Batch
     return batch
 
 
-def _distinct(given: Sequence[TriggerRow]) -> dict[Key, TriggerRow]:
+def _distinct(tx: Tx, given: Sequence[TriggerRow]) -> dict[Key, TriggerRow]:
     rows: dict[Key, TriggerRow] = {}
     for row in given:
+        tx.keep_alive()
         copy = copy_of(row)
         if rows.setdefault(row.key, copy) is not copy:
             raise InvalidTrigger(f"The key {row.key} is given twice. Give each trigger a name of its own.")
