@@ -112,6 +112,8 @@ def declare(tx: Tx, app: str | None, items: Sequence[Declared]) -> tuple[list[Ke
         elif old and old.source != item.source:
             old.source = item.source
             tx.save(old)
+    if changed and app is not None:  # or a scheduler that came and went between two censuses would pass unseen
+        _ask_for_review(tx)
     return list(ids), [key for key in changed if key not in ids]
 
 
@@ -211,9 +213,13 @@ def forget(tx: Tx, key: Key, only_loaded: bool = False) -> bool:
         return False
     tx.remove(row)
     if row.app is not None:
-        change = tx.dialect.upsert("id", "content = :mark")
-        tx.execute("INSERT INTO {meta} (id, content) VALUES ('declarations', :mark) " + change, mark=new_id())
+        _ask_for_review(tx)
     return True
+
+
+def _ask_for_review(tx: Tx) -> None:
+    change = tx.dialect.upsert("id", "content = :mark")
+    tx.execute("INSERT INTO {meta} (id, content) VALUES ('declarations', :mark) " + change, mark=new_id())
 
 
 def announce(tx: Tx, node: NodeRow, declared: Mapping[Key, str], link_ids: Collection[str]) -> None:

@@ -80,6 +80,8 @@ class Declarations:
             waiting, plans = [self.items[key] for key in errors], {file: plans[file] for file in failures}
         for file, error in failures.items():
             file.refuse(error)
+            if file.good and file.pending and file.source in stale:
+                self._load(file, file.good)
         self.refused = {key: why for key, why in self.refused.items() if key in errors or key not in keys}
         for key, error in errors.items():
             self._park(self.items[key], error)

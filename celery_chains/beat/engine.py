@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -118,7 +117,9 @@ class Engine:
             return send_stored(self.runtime, firing, producer)
         own, item = self.entries.get(firing.key), self.declarations.items.get(firing.key)
         entry: Any = (
-            copy.copy(own) if own else self.scheduler.Entry(firing.name, schedule=interval(0), app=self.runtime.app)
+            entries.copy_of(own)
+            if own
+            else self.scheduler.Entry(firing.name, schedule=interval(0), app=self.runtime.app)
         )
         if firing.message is not None and not (
             item and (item.row.task, item.row.message) == (firing.task, firing.message)

@@ -44,6 +44,13 @@ class Entry(ScheduleEntry):
         return self.app.now() if isinstance(self.schedule, Schedule) else super().default_now()
 
 
+def copy_of(entry: Any) -> Any:
+    """`copy.copy` would go through the entry's `__reduce__`, which takes the app from its schedule."""
+    copy = object.__new__(type(entry))
+    vars(copy).update(vars(entry))
+    return copy
+
+
 def refused(key: Key, task: object, reason: str, source: str) -> Declared:
     """A trigger that never fires, so that listings say what is wrong with its declaration."""
     row = TriggerRow(new_id(), key.name, storable(str(task))[:MAX_NAME], key.group, live_schedule=UNUSABLE)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import logging
 from collections.abc import Callable, Mapping
@@ -13,6 +12,7 @@ from beatstore import polling, triggers
 from beatstore.model import SECOND, Key, State, instant
 from beatstore.text import as_reason, error_text
 from celery_chains.announcing import log
+from celery_chains.beat import entries
 from celery_chains.dispatcher import Dispatcher
 
 _IDLE = 5.0  # seconds until the next look at one that is paused, blocked or raising
@@ -28,8 +28,8 @@ class LiveSchedules:
         self._ask_at: dict[Key, int] = {}
         self.next_at: int | None = None
 
-    def follow(self, entries: Mapping[Key, Any]) -> None:
-        self._entries, self._ask_at = entries, {key: self._ask_at.get(key, 0) for key in entries}
+    def follow(self, live: Mapping[Key, Any]) -> None:
+        self._entries, self._ask_at = live, {key: self._ask_at.get(key, 0) for key in live}
         self.next_at = min(self._ask_at.values(), default=None)
 
     def step(self) -> None:
@@ -42,7 +42,7 @@ class LiveSchedules:
         self.next_at = min(self._ask_at.values())
 
     def _ask(self, key: Key, clock: Callable[[], int]) -> float:
-        dispatcher, entry = self.dispatcher, copy.copy(self._entries[key])
+        dispatcher, entry = self.dispatcher, entries.copy_of(self._entries[key])
         row = dispatcher.read(lambda tx: triggers.find(tx, key, ""))
         if row is None or row.live_schedule is None or row.app != dispatcher.runtime.name:
             return _IDLE
