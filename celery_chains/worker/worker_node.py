@@ -148,15 +148,19 @@ class WorkerNode(Node):
         # In this order: an attempt is held from before its claim until its report is recorded or spooled.
         alive = self.spool.held() | {path.name.partition(".")[0] for path in self.spool.waiting()}
         missing = {death.token for death, _ in claimed} - alive
-        can_terminate = not last_time and self.worker.pool_cls.terminate_job is not BasePool.terminate_job
         for death, asked in claimed:
             if death.token in missing and (last_time or death.token in self._missing):
                 self.dispatcher.run(functools.partial(completions.record, report=death))
-            elif asked == TERMINATE and death.token not in self._terminated and can_terminate:
-                self.worker.app.control.revoke(death.id, terminate=True, destination=[self.worker.hostname])
+            elif asked == TERMINATE and death.token not in self._terminated and not last_time:
+                self._terminate(death.id)
         self._missing = missing
         self._terminated = {death.token for death, asked in claimed if asked == TERMINATE}
         return bool(claimed)
+
+    def _terminate(self, id: str) -> None:
+        """By remote control, since only Celery's own loop may touch its pool. Solo and threads cannot."""
+        if getattr(self.worker.pool.terminate_job, "__func__", None) is not BasePool.terminate_job:
+            self.worker.app.control.revoke(id, terminate=True, destination=[self.worker.hostname])
 
     def shut_down(self) -> None:
         """After the pool has stopped. A node that cannot account for its attempts is left to fall silent."""

@@ -2,7 +2,9 @@
 
 import pytest
 
+from beatstore import polling
 from beatstore.outbox import MOST_TAKEN
+from celery_chains.dispatcher import Dispatcher
 from tests.support.servers import SERVERS, Redis
 from tests.support.waiting import TIMEOUT, wait_until
 from tests.workers.support import QUICK, SHOP, new_shop
@@ -14,6 +16,7 @@ def resends(shop):
     return sum(process.logs().count("is sent again") for process in shop.processes)
 
 
+@pytest.mark.timeout(360)  # RabbitMQ boots twice
 @pytest.mark.parametrize("kind", ["redis", "rabbitmq"])
 def test_firings_outlast_a_broker_that_is_down_and_comes_back_empty(kind):
     with SERVERS[kind]() as server, new_shop("sqlite", server, QUICK | RECONNECT) as shop:
@@ -88,20 +91,30 @@ SLOW_CONFIRMS = """
 @signals.after_task_publish.connect
 def linger(sender, **_):
     if sender == "shop.add" and JOURNAL_VARIABLE in os.environ:
-        time.sleep(0.02)
+        time.sleep(0.2)
 """
 
 
 def test_a_fan_out_that_takes_longer_to_send_than_its_lease_gains_no_copies():
     with new_shop("postgres", "rabbitmq", {}, SHOP.read_text() + SLOW_CONFIRMS) as shop:
         shop.open()
-        queue, width = shop.broker.queue("unserved"), MOST_TAKEN + 20
+        queue, width = shop.broker.queue("unserved"), 35
         with shop.chains.transaction() as tx:
             parent = tx.enqueue(shop.call("return"))
             for number in range(width):
                 parent.then(shop.module.add.s(number, 1).set(queue=queue))
         wait_until(lambda: [firing.state for firing in shop.chains.running(include_queued=True)] == ["sent"] * width)
         assert shop.broker.depth(queue) == width
+
+
+def test_one_transaction_leaves_the_rest_of_a_wide_fan_out_to_any_node():
+    with new_shop("sqlite", "filesystem") as shop:
+        ids = [job.id for job in shop.chains.batch([shop.call("return")] * (MOST_TAKEN + 3)).jobs]
+        _, tx = Dispatcher(shop.chains._runtime).commit(lambda tx: polling.fire_due(tx, ids, bool))
+        assert len(tx.outgoing) == MOST_TAKEN
+        left = set(ids) - {firing.id for firing in tx.outgoing}
+        assert len(left) == 3
+        assert left <= set(shop.read(lambda tx: polling.due(tx, "shop", 0, 1000)).firings)
 
 
 def test_rabbitmq_drops_an_expired_message_unseen():

@@ -43,7 +43,9 @@ def test_a_plain_run_has_one_child(shop, task, acts, expected):
 def test_a_plain_run_that_both_celery_and_the_store_bring_back_runs_again_once(shop):
     run = shop.call("die", "return", task="linked_late").delay()
     assert followers(shop, run) == SUCCESS
-    wait_until(lambda: shop.flower.types(run).count("task-received") >= 2 and "task-rejected" in shop.flower.types(run))
+    # Celery notices the death in its own time, and then requeues the message unless it finds a stored success.
+    too_late = f"[{run.id}] succeeded before the worker was lost"
+    wait_until(lambda: "task-rejected" in shop.flower.types(run) or too_late in shop.first_worker.logs())
     shop.ended(shop.enqueue("return"), "succeeded", "SUCCESS")
     assert len(shop.runs(run)) == 2
     shop.shows(run, "SUCCESS")
