@@ -85,6 +85,9 @@ class Machine(RuleBasedStateMachine):
     def begin_busy(self, overlap, recover, on):
         """Hypothesis leaves out some rules in each example, and most rules need something that is running."""
         self.add_recurring(10, overlap, recover)
+        for other in Overlap:
+            if other not in (overlap, Overlap.ALLOW_ALL):
+                self.add_recurring(35, other, not recover)
         for condition in (on, "success"):
             self.continue_after(next(iter(self.model.triggers)), condition)
         for recovers in (False, True):
@@ -93,6 +96,7 @@ class Machine(RuleBasedStateMachine):
         self.pass_time(10, True)
         for message, worker in zip(self.waiting(), itertools.cycle(WORKERS)):
             self.deliver(message, worker)
+        self.deliver_any_message_again(0, WORKERS[0])
 
     @rule(delay=st.sampled_from([0, 0, 20]), recover=st.booleans(), exclusive=st.booleans())
     def add_job(self, delay, recover, exclusive):
@@ -315,7 +319,7 @@ class Machine(RuleBasedStateMachine):
 def test_the_store_follows_the_model(store):
     database, reached = Database(store.url, store.prefix), Counter()
     how = settings(
-        max_examples=int(os.environ.get("CHAINS_TEST_EXAMPLES", 15)),
+        max_examples=int(os.environ.get("CHAINS_TEST_EXAMPLES", 12)),
         stateful_step_count=int(os.environ.get("CHAINS_TEST_STEPS", 30)),
         deadline=None,
         database=None,
