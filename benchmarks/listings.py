@@ -3,7 +3,8 @@
     python benchmarks/listings.py postgresql+psycopg:///scratch [ROWS]
 
 It fills tables of its own, starts Flower on a free loopback port, asks for each address over HTTP, and drops
-the tables. It exits with 1 if any median is over 300 ms.
+the tables. Beside the time that each took, it gives the processor time of Flower and of its connections to a
+PostgreSQL on this host, which other work on the machine hardly changes. It exits with 1 if any median is over 300 ms.
 """
 
 import os
@@ -16,6 +17,7 @@ import time
 from urllib.error import URLError
 from urllib.request import urlopen
 
+import psutil
 import sqlalchemy as sa
 
 from beatstore import schema
@@ -130,12 +132,18 @@ def timed(address):
     return (time.perf_counter() - began) * 1000
 
 
-def measure(url, prefix, rows):
+def processor_times(flower, connection, prefix):
+    """Milliseconds so far, by process."""
+    backends = connection.exec_driver_sql("SELECT pid FROM pg_stat_activity WHERE application_name = %s", (prefix,))
+    return {pid: 1000 * sum(psutil.Process(pid).cpu_times()[:2]) for pid in (flower.pid, *backends.scalars())}
+
+
+def measure(url, connection, prefix, rows):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     env = {"CHAINS_STORE_URL": url, "CHAINS_TABLE_PREFIX": prefix, "FLOWER_UNAUTHENTICATED_API": "true"}
     command = [sys.executable, "-m", "celery", "--broker=memory://", "flower", "--address=127.0.0.1", f"--port={port}"]
-    flower = subprocess.Popen([*command, "--logging=error"], env=os.environ | env)
+    flower = subprocess.Popen([*command, "--logging=error"], env=os.environ | env | {"PGAPPNAME": prefix})
     try:
         for _ in range(600):
             try:
@@ -145,9 +153,11 @@ def measure(url, prefix, rows):
                 time.sleep(0.1)
         medians = {}
         for path in addresses(rows):
+            before = processor_times(flower, connection, prefix)
             times = [timed(f"http://127.0.0.1:{port}{path}") for _ in range(REPEATS)]
+            used = sum(ms - before.get(pid, 0) for pid, ms in processor_times(flower, connection, prefix).items())
             medians[path] = statistics.median(times)
-            print(f"{medians[path]:7.0f} {max(times):7.0f}  {path}", flush=True)
+            print(f"{medians[path]:7.0f} {max(times):7.0f} {used / REPEATS:9.0f}  {path}", flush=True)
         return medians
     finally:
         flower.terminate()
@@ -161,8 +171,9 @@ def main(url, rows="1000000"):
     try:
         database.open()
         fill(engine, prefix, int(rows))
-        print(" median slowest  (ms)")
-        medians = measure(url, prefix, int(rows))
+        print(" median slowest processor  (ms)")
+        with engine.connect() as connection:
+            medians = measure(url, connection, prefix, int(rows))
     finally:
         database.close()
         with engine.connect() as connection:

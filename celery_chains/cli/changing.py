@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from beatstore.model import Misfire, Overlap
+from beatstore.model import Key, Misfire, Overlap
 from celery_chains.cli import terminal
 from celery_chains.cli.common import group_option, key_of, verb
-from celery_chains.operating import requests, shapes, verbs
+from celery_chains.operating import requests, shapes, verbs, words
 from celery_chains.operating.desk import Desk
 from celery_chains.operating.shapes import Shape
 
 group = click.Group()
+
+_LOADED = {"ended": "left out, having no slot left"}
 
 
 def _do(what: str, as_json: bool, work: Callable[[], Shape]) -> None:
@@ -109,12 +112,15 @@ def retry(desk: Desk, id: str, as_json: bool) -> None:
 def load(desk: Desk, path: str, as_json: bool) -> None:
     """Store the triggers of a schedule file, all or none."""
     with terminal.working(f"load {path}"):
-        result = desk.chains.load(path)
+        loaded = desk.chains.load(path)
+    lists: dict[str, list[Key]] = {field.name: getattr(loaded, field.name) for field in dataclasses.fields(loaded)}
     if as_json:
-        terminal.as_json(shapes.plain(result))
-    else:
-        for line in str(result).split("\n"):
-            terminal.say(line)
+        terminal.as_json({name: [dataclasses.asdict(key) for key in keys] for name, keys in lists.items()})
+        return
+    terminal.say(f"Loaded {path}." if any(lists.values()) else f"{path} has no triggers.")
+    for name, keys in lists.items():
+        if keys:
+            terminal.say(f"{len(keys):,} {_LOADED.get(name, name)}: {words.some(keys, 20)}")
 
 
 @verb(group, "migrate")

@@ -134,6 +134,7 @@ def _trigger_details(desk: Desk, item: Shape) -> Pairs:
         ("Schedule", item["schedule_text"]),
         ("After", _parent(item)),
         ("Next", ", ".join(map(desk.clock, item["upcoming"][:3]))),
+        ("Untracked", None if item["tracked"] else "No worker reports how its firings end."),
         ("Ends", _time(desk, item["end_at"])),
         *_titled(item, "overlap misfire exclusive recover jitter calendar declared_by id"),
     ]

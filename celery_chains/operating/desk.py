@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
 
-from beatstore import queries, searching, triggers
+from beatstore import queries, searching, surveys, triggers
 from beatstore.database import Database
 from beatstore.errors import NotFound
 from beatstore.model import DEFAULT_GROUP, Key, instant
@@ -85,6 +85,8 @@ def missing(tx: Tx, key: Key) -> NotFound:
         return NotFound(f"There is no trigger {key}. That name is in the group {', '.join(groups)}: give the group.")
     alike = searching.browse(tx, 3, text=key.name).rows
     hint = f" Did you mean {' or '.join(str(row.key) for row in alike)}?" if alike else ""
+    if not alike and "scheduler" not in surveys.live_counts(tx):
+        hint = " No scheduler is running, and it is beat that stores the triggers which an app declares."
     return NotFound(f"There is no trigger {key}.{hint}")
 
 

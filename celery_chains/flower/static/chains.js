@@ -24,7 +24,7 @@
   function signal(healthy) {
     if (light) {
       light.firstElementChild.className = `status-dot status-dot-${healthy ? "live" : "error"}`;
-      light.lastElementChild.textContent = healthy ? "Live" : "Out of date";
+      light.lastElementChild.textContent = !healthy ? "Out of date" : inUse() ? "Waiting for you" : "Live";
     }
   }
 
@@ -47,13 +47,13 @@
       const response = await send(location.pathname + location.search);
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       const fresh = page.getElementById("chains-live");
-      signal(fresh !== null && response.status < 500);
       if (fresh && turn === newest && (atOnce || (!inUse() && fresh.innerHTML !== shown))) {
         const offsets = [...live.querySelectorAll(".chains-scroll")].map((each) => each.scrollLeft);
         shown = fresh.innerHTML;
         live.replaceChildren(...fresh.childNodes);
         live.querySelectorAll(".chains-scroll").forEach((each, place) => { each.scrollLeft = offsets[place] || 0; });
       }
+      signal(fresh !== null && response.status < 500);
     } catch (error) {
       signal(false);
     }
