@@ -142,6 +142,7 @@ class Tx:
         rows: list[Any] = []
         id_at = shape(kind).id_at
         for values in found:
+            self.keep_alive()
             key = (kind.TABLE, values[id_at])
             if (known := self._known.get(key)) is None:
                 known = self._known[key] = (kind(*values[:-1]), values)
