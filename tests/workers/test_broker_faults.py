@@ -44,6 +44,7 @@ def test_firings_outlast_a_broker_that_is_down_and_comes_back_empty(kind):
         for job in (retrying, wiped):
             assert shop.ended(job, "succeeded").result == "new"
             assert len(shop.runs(job)) == 2
+        assert not [process.name for process in shop.processes if ":guest@" in process.logs()]
 
 
 @pytest.mark.parametrize("kind", ["redis", "rabbitmq"])
