@@ -7,7 +7,7 @@ from typing import Any
 from beatstore import records
 from beatstore.model import Key, Outcome, State
 from beatstore.rows import ERROR, BatchRow, ExclusiveRow, FiringRow, MisfireRow, RecordRow, TriggerRow
-from beatstore.transaction import Tx
+from beatstore.transaction import R, Tx
 
 # A trigger is stored as blocked only once it is due, so that taking a name costs the same however many share it.
 NAME_IS_TAKEN = "EXISTS (SELECT 1 FROM {exclusives} e WHERE e.id = t.exclusive_name AND e.trigger_id <> t.id)"
@@ -80,25 +80,50 @@ def history(
 ) -> list[RecordRow]:
     """Newest first. A `trigger` that is no key is a job's id."""
     which = {"grp": trigger.group, "name": trigger.name} if isinstance(trigger, Key) else {"id": trigger}
-    older = [] if before is None else ["t.seq < :before"]
-    first = last = None
-    if batch is not None and before is None:
-        # The planner takes a large batch to be spread evenly, and would read through all that is newer to find it.
+    filters: dict[str, Any] = {"task": task, "outcome": outcome and outcome.value, "batch_id": batch, **which}
+    if batch is not None:
+        # No index has a batch's records in this order, so the search is kept to the stretch in which they lie.
         first, last = tx.rows("SELECT MIN(seq + 0), MAX(seq + 0) FROM {history} WHERE batch_id = :id", id=batch)[0]
-        older = ["t.seq BETWEEN :first AND :last"]
-    clause, given = where(older, task=task, outcome=outcome and outcome.value, batch_id=batch, **which)
-    return tx.select(
-        RecordRow, f"{clause} ORDER BY t.seq DESC LIMIT {limit}", before=before, first=first, last=last, **given
-    )
+        if first is None:
+            return []
+        return _newest(tx, RecordRow, limit, min(last + 1, before or last + 1), None, filters, first)
+    rare = outcome not in (None, Outcome.SUCCEEDED, Outcome.SENT)
+    choices = ("id", "grp", "outcome" if rare else "task", "outcome")
+    index = next((column for column in choices if filters.get(column) is not None), None)
+    return _newest(tx, RecordRow, limit, before, None if index == "id" else index, filters)
+
+
+def along(tx: Tx, column: str, parameter: str) -> tuple[str, str]:
+    """The condition "column equals parameter", and the order "newest first", that only the column's index serves.
+
+    Given a plain equality, PostgreSQL may keep a plan that was made for a common value, and read the whole table
+    backwards for a rare one.
+    """
+    if tx.dialect.name != "postgresql":
+        return f"t.{column} = :{parameter}", "t.seq DESC"
+    return f"t.{column} BETWEEN :{parameter} AND :{parameter}", f"t.{column} DESC, t.seq DESC"
+
+
+def _newest(
+    tx: Tx, kind: type[R], limit: int, before: int | None, index: str | None, filters: dict[str, Any], first: int = 0
+) -> list[R]:
+    conditions, order = ["t.seq < :before"] if before is not None else [], "t.seq DESC"
+    if first:
+        conditions.append("t.seq >= :first")
+    if index:
+        condition, order = along(tx, index, "value")
+        conditions.append(condition)
+    clause, given = where(conditions, **{column: value for column, value in filters.items() if column != index})
+    values = {"before": before, "first": first, "value": filters.get(index or ""), **given}
+    return tx.select(kind, f"{clause} ORDER BY {order} LIMIT {limit}", **values)
 
 
 def misfires(
     tx: Tx, limit: int, before: int | None = None, trigger: Key | None = None, reason: str | None = None
 ) -> list[MisfireRow]:
     """Newest first."""
-    older = [] if before is None else ["t.seq < :before"]
-    clause, given = where(older, grp=trigger and trigger.group, name=trigger and trigger.name, reason=reason)
-    return tx.select(MisfireRow, f"{clause} ORDER BY t.seq DESC LIMIT {limit}", before=before, **given)
+    filters = {"grp": trigger and trigger.group, "name": trigger and trigger.name, "reason": reason}
+    return _newest(tx, MisfireRow, limit, before, None if trigger is None else "grp", filters)
 
 
 def batches(tx: Tx, limit: int, before: str | None = None, active: bool | None = None) -> list[BatchRow]:

@@ -93,8 +93,10 @@ class _Reader:
         group = group or self.group
 
         def read(limit: int, within: str | None, bound: str, **more: str) -> list[TriggerRow]:
-            filters = (self.after, self.state, within, task or self.task, f"({also}){bound}")
-            return queries.triggers(self.tx, limit, *filters, **values, **more)
+            tx, condition = self.tx, f"({also}){bound}"
+            return queries.triggers(
+                tx, limit, self.after, self.state, within, task or self.task, condition, **values, **more
+            )
 
         if top is None or (group is not None and group < top.group):
             return read(self.limit, group, "")

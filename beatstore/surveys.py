@@ -110,11 +110,13 @@ def unfinished(tx: Tx, trigger_id: str, limit: int) -> list[FiringRow]:
 def recent_outcomes(tx: Tx, keys: Sequence[Key], each: int) -> dict[Key, list[tuple[str, str, int]]]:
     """The id, outcome and end of the last few firings of every key, oldest first, in one query."""
     found: dict[Key, list[tuple[str, str, int]]] = {key: [] for key in keys}
-    parts = [
-        f"SELECT * FROM (SELECT {n} AS place, seq, id, outcome, finished_at FROM {{history}} "
-        f"WHERE name = :name{n} AND grp = :grp{n} ORDER BY seq DESC LIMIT {each}) h{n}"
-        for n in range(len(keys))
-    ]
+    parts = []
+    for n in range(len(keys)):
+        in_group, order = queries.along(tx, "grp", f"grp{n}")
+        parts.append(
+            f"SELECT * FROM (SELECT {n} AS place, seq, id, outcome, finished_at FROM {{history}} t "
+            f"WHERE t.name = :name{n} AND {in_group} ORDER BY {order} LIMIT {each}) h{n}"
+        )
     values = {f"name{n}": key.name for n, key in enumerate(keys)} | {f"grp{n}": key.group for n, key in enumerate(keys)}
     for place, _, id, outcome, end in sorted(tx.rows(" UNION ALL ".join(parts), **values)) if keys else ():
         found[keys[place]].append((id, outcome, end))

@@ -99,6 +99,8 @@ def addresses(rows):
         "history?trigger=report-10&outcome=cancelled",
         "history?task=shop.task_3",
         "history?task=shop.task_3&outcome=failed",
+        "history?task=unknown",
+        "history?outcome=succeeded",
         "history?outcome=lost",
         "history?batch=b1",
         "history?batch=b1&outcome=failed",
