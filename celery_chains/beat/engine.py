@@ -18,7 +18,7 @@ from celery_chains.beat import entries
 from celery_chains.beat.declaring import Declarations
 from celery_chains.beat.live import LiveSchedules
 from celery_chains.dispatcher import Dispatcher
-from celery_chains.publisher import options_of, send_stored
+from celery_chains.sending import options_of, send_stored
 
 if TYPE_CHECKING:
     from celery_chains.beat.scheduler import Scheduler

@@ -35,6 +35,8 @@ def key_of(name: object) -> Key:
 class Entry(ScheduleEntry):
     """Also takes our own schedules, which Celery's entry would try to give an `app`."""
 
+    app: Any
+
     def __init__(self, *args: Any, **fields: Any) -> None:
         own = fields.pop("schedule") if isinstance(fields.get("schedule"), Schedule) else None
         super().__init__(*args, **fields)

@@ -16,7 +16,7 @@ from celery import beat
 from celery.utils.time import maybe_make_aware
 
 from beatstore import declarations
-from beatstore.errors import InvalidSettings, SchemaMismatch, StoreUnavailable
+from beatstore.errors import InvalidSettings, InvalidTrigger, SchemaMismatch, StoreUnavailable
 from beatstore.model import Key, instant, micros
 from beatstore.nodes import Census
 from beatstore.text import error_text
@@ -90,7 +90,7 @@ class Scheduler(beat.Scheduler):
         return f"    . store -> {self.runtime.database.label}"
 
     def tick(self, *_: Any, **__: Any) -> float:
-        """A wrong setting or schema ends beat. After anything else it waits and carries on."""
+        """A wrong setting or schema, or a cycle of links, ends beat. After anything else it waits and carries on."""
         engine = self._engine or self._begin()
         self._ticking = True
         try:
@@ -99,7 +99,7 @@ class Scheduler(beat.Scheduler):
             return min(engine.step(), float(self.max_interval))
         except StoreUnavailable:
             return PULSE
-        except (InvalidSettings, SchemaMismatch):
+        except (InvalidSettings, SchemaMismatch, InvalidTrigger):
             raise
         except Exception as error:
             log(logging.ERROR, f"A tick failed, and will be tried again: {error_text(error)}")
@@ -152,7 +152,7 @@ class Scheduler(beat.Scheduler):
         app, listed = self.runtime.name, self.app.conf.beat_schedule
         if "celery.backend_cleanup" not in listed:  # the stock scheduler makes this one anew at each start
             self._stock_runs.pop("celery.backend_cleanup", None)
-        if self._stock_runs and engine.dispatcher.read(lambda tx: declarations.has_entries(tx, app)):
+        if len(self._stock_runs) > 0 and engine.dispatcher.read(lambda tx: declarations.has_entries(tx, app)):
             ran = {entries.key_of(name): micros(moment) for name, moment in self._stock_runs.items()}
             engine.dispatcher.run(lambda tx: declarations.catch_up(tx, app, ran))
             self._stock_runs = {}

@@ -71,7 +71,7 @@ def _one_of(what: str, names: Any) -> BeforeValidator:
 
 def _time(value: Any) -> datetime:
     try:
-        return datetime.fromisoformat(value.upper())
+        return datetime.fromisoformat(value.upper().replace("/", "-"))  # the year first, or it is refused
     except (ValueError, AttributeError):
         raise InvalidTrigger(f"{shown(value)} is not a time such as 2030-01-31T09:00:00Z.") from None
 

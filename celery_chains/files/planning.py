@@ -153,7 +153,7 @@ def _zone_names() -> dict[str, str]:
 
 def _zone(name: str | None) -> str | None:
     """.NET finds a zone in any letter case."""
-    return name and _zone_names().get(name.lower(), name)
+    return name and _zone_names().get(" ".join(name[:200].lower().split()), name)
 
 
 def _schedule(kind: model.Kind) -> schedules.Schedule | None:

@@ -12,6 +12,7 @@ from celery.schedules import BaseSchedule, crontab
 from celery_chains import (
     AlreadyExists,
     Calendar,
+    Chains,
     Cron,
     Every,
     InvalidSchedule,
@@ -20,6 +21,7 @@ from celery_chains import (
     Overlap,
     Scheduler,
     Trigger,
+    continues_after,
     scheduled,
 )
 from celery_chains.runtime import runtime_of
@@ -294,6 +296,13 @@ def test_scheduled_with_arguments_that_do_not_fit_stops_no_other(world):
     world.run(60)
     assert [message.task for message in world.sent] == ["good"]
     assert "do not fit" in world.chains().get("shop.ok").reason
+
+
+def test_a_cycle_with_a_stored_link_ends_beat_rather_than_stalling_it(world):
+    app = decorated(world, continues_after("shop.first"))
+    Chains(app).add_link("shop.ok", "shop.first")
+    with pytest.raises(InvalidTrigger, match="cycle"):
+        world.beat(app)
 
 
 def test_a_key_declared_twice_names_both(world, caplog):

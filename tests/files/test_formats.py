@@ -34,7 +34,7 @@ KINDS = {
         0,
     ),
     "cron": (
-        {"Cron": {"Expression": "0 0 9 ? * 2", "TimeZone": "Eastern Standard Time"}},
+        {"Cron": {"Expression": "0 0 9 ? * 2", "TimeZone": "Eastern\xa0Standard time"}},
         ("cron", "<cron-expression>0 0 9 ? * 2</cron-expression><time-zone>america/new_york</time-zone>"),
         Cron("0 0 9 ? * 2", "America/New_York"),
         7200,
@@ -100,7 +100,7 @@ def test_data_maps_and_other_fields(files):
     files.chains.set_calendar("office", Calendar(weekdays="mon"))
     job = JOB | {"Group": "g", "Recover": True, "Description": "d", "JobDataMap": {"a": "1", "b": "2", "B": {"c": [3]}}}
     own = dict(Group="DEFAULT", JobGroup="g", Priority=9, CalendarName="office", JobDataMap={"b": "é", "n": None})
-    files.load(as_json(trigger(**own, StartTime="2030-01-07T14:00:00", EndTime="9999-12-31T23:59:59"), jobs=[job]))
+    files.load(as_json(trigger(**own, StartTime="2030/01/07 14:00", EndTime="9999-12-31T23:59:59"), jobs=[job]))
     info = files.chains.get("t")
     assert info.kwargs == {"a": "1", "b": "é", "B": {"c": [3]}, "n": None}
     assert (info.recover, info.description, info.fire_priority, info.calendar) == (True, "d", 9, "office")
