@@ -45,7 +45,7 @@ def random_order(random, name):
 
     def behaviour(failures=0.1):
         chosen = {"fails": random.random() < failures, "flaky": random.random() < 0.05}
-        chosen["seconds"] = random.choices([0, 0.02, 0.5], [79, 20, 1])[0]
+        chosen["seconds"] = random.choices([0, 0.02, 0.5], [70, 27, 3])[0]
         return {key: value for key, value in chosen.items() if value}
 
     handlers = [job(f"{name}.{on}", name, on, **behaviour()) for on in ("success", "failure")]
