@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -44,28 +44,30 @@ _Verdict = tuple[str, str] | tuple[str, str, str]
 
 def examine(desk: Desk, only: Collection[str] = CHECKS) -> Iterator[Finding]:
     """If the store is unusable that is always reported, since every other check but the broker's needs it."""
-    usable = True
+    usable, answering = True, list[_Worker]()
     for check in CHECKS:
         basic = check in ("store", "schema") and set(only) != {"broker"}
         if check not in only and not basic:
             continue
         if check == "broker":
             verdict = _broker(desk)
+            if verdict[0] == OK and not desk.reports and not {"queues", "tasks"}.isdisjoint(only):
+                answering = _ask_workers(desk)
         elif not usable:
             verdict = (SKIPPED, "It needs the store.")
         else:
-            verdict = _verdict(desk, check)
+            verdict = _verdict(desk, check, answering)
             usable = not (basic and verdict[0] == PROBLEM)
         if check in only or verdict[0] == PROBLEM:
             yield Finding(check, verdict[0], *map(masked, verdict[1:]))
 
 
-def _verdict(desk: Desk, check: str) -> _Verdict:
+def _verdict(desk: Desk, check: str, answering: list[_Worker]) -> _Verdict:
     try:
         if check in ("store", "schema"):
             return _store(desk) if check == "store" else _schema(desk)
-        examination: Callable[[Tx], _Verdict] = lambda tx: getattr(_Examination(desk, tx), check)()  # noqa: E731
-        return desk.read(examination)
+        verdict: _Verdict = desk.read(lambda tx: getattr(_Examination(desk, tx, answering), check)())
+        return verdict
     except ChainsError as error:
         return PROBLEM, str(desk.error(str(error)))
 
@@ -109,20 +111,33 @@ def _broker(desk: Desk) -> _Verdict:
     return OK, f"{where} answers."
 
 
+def _ask_workers(desk: Desk) -> list[_Worker]:
+    """Workers that do not report to the store can be found only by Celery's remote control."""
+    try:
+        queues = desk.app.control.inspect(timeout=1).active_queues() or {}
+        tasks = queues and desk.app.control.inspect(timeout=1, limit=len(queues)).registered()
+    except Exception:  # not every transport has remote control
+        return []
+    return [
+        _Worker([queue["name"] for queue in queues[name]], [task.partition(" [")[0] for task in tasks[name]])
+        for name in queues.keys() & (tasks or {}).keys()
+    ]
+
+
 class _Examination:
-    def __init__(self, desk: Desk, tx: Tx) -> None:
-        self.desk, self.tx = desk, tx
+    def __init__(self, desk: Desk, tx: Tx, answering: list[_Worker]) -> None:
+        self.desk, self.tx, self.answering = desk, tx, answering
 
     @cached_property
     def workers(self) -> list[_Worker]:
         live = surveys.live_nodes(self.tx, "worker")
-        return [_Worker(json.loads(node.queues), json.loads(node.tasks)) for node in live]
+        return [_Worker(json.loads(node.queues), json.loads(node.tasks)) for node in live] + self.answering
 
     @cached_property
     def sample(self) -> list[TriggerRow]:
-        """A trigger of every task, and those that fire soonest. Untracked ones go to workers that we cannot see."""
+        """A trigger of every task, and those that fire soonest. Untracked ones count only if workers answered."""
         rows = (*surveys.one_per_task(self.tx, _SAMPLE), *surveys.soonest(self.tx, _SAMPLE))
-        return [row for row in rows if row.tracked]
+        return [row for row in rows if row.tracked or self.answering]
 
     def schedulers(self) -> _Verdict:
         live: list[NodeRow] = surveys.live_nodes(self.tx, "scheduler")
@@ -151,7 +166,7 @@ class _Examination:
     def _unseen_workers(self) -> _Verdict | None:
         if self.workers or self.sample or self.desk.reports:
             return None
-        return SKIPPED, "This app's workers do not report to the store. Add Chains(app) to have them checked."
+        return SKIPPED, "This app's workers do not report to the store, and none was found through the broker."
 
     def queues(self) -> _Verdict:
         if unseen := self._unseen_workers():
@@ -175,7 +190,7 @@ class _Examination:
         needed |= {task for _, task in surveys.waiting_messages(self.tx, 10 * _SAMPLE)}
         known = {task for worker in self.workers for task in worker.tasks} or self.desk.app.tasks.keys()
         who = "No live worker knows" if self.workers else "This app does not define"
-        if unknown := sorted(needed - known):
+        if unknown := sorted(task for task in needed - known if not task.startswith("celery.")):
             fix = "Deploy the task to the workers, or correct or remove what names it."
             return PROBLEM, f"{who} the task {words.some(unknown)}.", fix
         return OK, f"{words.counted(len(needed), 'task')} in use, and none is unknown."

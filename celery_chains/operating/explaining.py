@@ -106,7 +106,8 @@ class _Explainer:
         elif overdue:
             self.say(f"{subject} is overdue: it should have fired at {self.at(row.due_at)}.")
         else:
-            self.say(f"{subject} fires next at {self.at(row.due_at)}.")
+            verb = "fires next" if row.due_at > self.tx.now else "fell due"
+            self.say(f"{subject} {verb} at {self.at(row.due_at)}.")
         if self.has_scheduler(row.app) and overdue:
             self.say("A scheduler is alive, so it is behind or cannot send.", "Read beat's log, and run doctor.")
         if row.tracked and (workers := surveys.live_nodes(self.tx, "worker")):

@@ -32,7 +32,7 @@ def bad(message="disk full"):
 
 @app.task
 def slow(polite=True):
-    for _ in range(1200):
+    for _ in range(3600):
         if polite:
             current().raise_if_cancelled()
         time.sleep(0.05)

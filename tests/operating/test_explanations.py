@@ -10,7 +10,10 @@ from beatstore.model import SECOND, new_id
 from beatstore.rows import NodeRow
 from celery_chains import On, Trigger
 from tests.operating.conftest import Terminal
+from tests.support.brokers import new_broker
+from tests.support.project import Project
 from tests.support.servers import free_port
+from tests.support.waiting import wait_until
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -196,3 +199,31 @@ def test_doctor_with_the_store_and_the_broker_down():
     assert list(problems(cli)) == ["store", "broker"]
     assert list(problems(cli, "--only", "parked")) == ["store"]
     assert "hunter2" not in cli("doctor", code=1) + cli("list", code=3)
+
+
+def test_doctor_of_an_app_that_has_only_changed_its_scheduler():
+    source = """
+    from celery import Celery
+    app = Celery("shop")
+    @app.task(name="hello")
+    def hello(): pass
+    app.conf.beat_schedule = {
+        "fine": {"task": "hello", "schedule": 3600},
+        "typo": {"task": "helo", "schedule": 3600},
+        "astray": {"task": "hello", "schedule": 3600, "options": {"queue": "unserved"}},
+    }
+    """
+    with new_broker("redis") as broker, Project(source, None, broker) as project:
+        worker, beat = project.worker(pool="solo"), project.beat()
+        worker.wait_ready()
+        beat.wait_for_log("fires from")
+
+        def findings():
+            doctor = project.celery("chains", "doctor", "--json")
+            code, found = doctor.wait(), json.loads(doctor.logs())
+            return code and {each["check"]: each["message"] for each in found if each["status"] == "problem"}
+
+        assert wait_until(findings) == {
+            "queues": "No live worker serves the queue unserved.",
+            "tasks": "No live worker knows the task helo.",
+        }
