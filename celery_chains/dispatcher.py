@@ -19,8 +19,9 @@ from beatstore.rows import FiringRow
 from beatstore.transaction import Tx
 from celery_chains import final_states
 from celery_chains.announcing import announce, log
-from celery_chains.publisher import Publisher, send_stored
+from celery_chains.publisher import Publisher
 from celery_chains.runtime import Runtime
+from celery_chains.sending import send_stored
 
 T = TypeVar("T")
 

@@ -3,58 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import signals
 from celery.exceptions import SoftTimeLimitExceeded
-from kombu import Queue
+from kombu import Producer, Queue
 from kombu.exceptions import EncodeError, OperationalError, SerializerNotInstalled
 
-from beatstore.model import SECOND, instant_or_none
+from beatstore.model import SECOND
 from beatstore.outbox import LEASE, Receipt
 from beatstore.rows import FiringRow
 from beatstore.text import error_text
 from beatstore.transaction import chunks
-from celery_chains import codec
 from celery_chains.announcing import log
 from celery_chains.runtime import Runtime
+from celery_chains.stamps import HEADER, Stamp
 
-HEADER = "chains"
 _BATCH = 500
 _REST = 1.0  # seconds without a try, after the broker was found to be down
 _TIMEOUT = 5
-
-
-class Stamp(NamedTuple):
-    """What a tracked message says of itself, in one header."""
-
-    store: str
-    where: str
-    attempt: int
-    sends: int = 0
-    queue: str | None = None
-    priority: int = 0
-    taken_at: int = 0
-    again: bool = False  # an earlier message of this attempt may be about
-    follows: str | None = None  # the id of the firing, if its last attempt sent this and the store did not
-    recover: bool = False  # its trigger asks for a new attempt if this one dies
-
-    def to_json(self) -> str:
-        return json.dumps(self)
-
-    @classmethod
-    def from_json(cls, text: Any) -> Stamp | None:
-        try:
-            return cls(*json.loads(text[-1] if isinstance(text, list) else text)[: len(cls._fields)])
-        except (TypeError, ValueError, LookupError):
-            return None
 
 
 @dataclass
@@ -114,36 +87,18 @@ def _queue_name(runtime: Runtime, exchange: str, routing_key: str, declared: Seq
     return declared[0].name if declared else None
 
 
-def options_of(firing: FiringRow) -> dict[str, Any]:
-    """What links a firing to its parent in Flower, and keeps a resend from starting its expiry anew."""
-    options = {
-        "root_id": firing.root_id,
-        "parent_id": firing.parent_id,
-        "expires": instant_or_none(firing.expires_at),
-    }
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def send_stored(runtime: Runtime, firing: FiringRow, producer: Any) -> None:
-    """Send the message that the store has, through the task's own `apply_async` if this process has the task."""
-    app, message = runtime.app, codec.loads(firing.next_message or firing.message)
-    if message is None:
-        raise LookupError("its arguments were not stored")
-    name, options = message.get("task", firing.task), message["options"]
-    if "queue" in message and options.get("queue") not in app.amqp.queues:
-        options["queue"] = Queue.from_dict(options["queue"], **message["queue"])
-        options["queue"].max_priority = message["queue"]["max_priority"]
-    options = {**options, **options_of(firing), "task_id": firing.id}
-    task = runtime.tasks.get(name)
-    # A retry has been through `apply_async` once already.
-    if task is None or firing.next_message or app.conf.task_always_eager:
-        options = message.get("task_options", {}) | options
-        app.send_task(name, message["args"], message["kwargs"], producer=producer, **options)
-    else:
-        task.apply_async(message["args"], message["kwargs"], producer=producer, **options)
-
-
 Send = Callable[[FiringRow, Any], None]
+
+
+class _Producer(Producer):
+    """Leaves out kombu's retrying, and its copying of a queue only to find that it is declared: half of a send."""
+
+    def publish(self, *args: Any, **options: Any) -> Any:
+        return super().publish(*args, **options | {"retry": False})
+
+    def maybe_declare(self, entity: Any, *args: Any, **options: Any) -> Any:
+        known = entity.can_cache_declaration and hash(entity) in self.channel.connection.client.declared_entities
+        return False if known else super().maybe_declare(entity, *args, **options)
 
 
 class Publisher:
@@ -169,7 +124,7 @@ class Publisher:
         )
         try:
             connection.ensure_connection(max_retries=len(connection.alt), interval_start=0, interval_step=0)
-            producer = app.amqp.Producer(connection.default_channel, auto_declare=False)
+            producer = _Producer(connection.default_channel, auto_declare=False)
         except Exception as error:
             connection.collect()
             if not self._down_until:

@@ -17,7 +17,7 @@ from beatstore.model import Outcome, micros, new_id
 from beatstore.records import Ending
 from beatstore.rows import TERMINATE
 from celery_chains.dispatcher import Dispatcher
-from celery_chains.publisher import HEADER
+from celery_chains.stamps import HEADER
 from celery_chains.worker import gate, tickets
 from celery_chains.worker.attempt import Attempt
 from celery_chains.worker.spool import Spool

@@ -26,7 +26,7 @@ from celery_chains import codec, final_states, handles
 from celery_chains.announcing import log
 from celery_chains.context import Context
 from celery_chains.dispatcher import Dispatcher
-from celery_chains.publisher import Stamp
+from celery_chains.stamps import Stamp
 from celery_chains.worker import outcomes
 from celery_chains.worker.sequel import Sequel
 from celery_chains.worker.spool import Spool

@@ -22,8 +22,8 @@ from celery.exceptions import Ignore
 from beatstore.errors import StoreUnavailable
 from celery_chains import context
 from celery_chains.dispatcher import Dispatcher
-from celery_chains.publisher import HEADER
 from celery_chains.runtime import Runtime, runtime_of, runtimes
+from celery_chains.stamps import HEADER
 from celery_chains.worker.attempt import Attempt
 from celery_chains.worker.spool import Spool
 from celery_chains.worker.tickets import TICKET, Ticket

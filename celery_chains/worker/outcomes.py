@@ -17,7 +17,7 @@ from celery_chains import codec
 from celery_chains.context import Cancelled
 from celery_chains.final_states import NO_RETRY, NOT_REQUEUED
 from celery_chains.messages import Call, plain_options
-from celery_chains.publisher import HEADER
+from celery_chains.stamps import HEADER
 from celery_chains.worker.tickets import TICKET
 
 _REJECTED = "The task rejected its message"

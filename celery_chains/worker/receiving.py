@@ -19,7 +19,7 @@ from beatstore.model import Outcome
 from beatstore.records import Ending
 from beatstore.text import error_text
 from celery_chains.announcing import log
-from celery_chains.publisher import HEADER, Stamp
+from celery_chains.stamps import HEADER, Stamp
 from celery_chains.worker import gate, outcomes, tickets
 from celery_chains.worker.attempt import is_foreign
 from celery_chains.worker.tickets import TICKET, Ticket

@@ -11,8 +11,8 @@ from celery.utils.time import maybe_make_aware
 
 from beatstore.completions import HANDED_ON, LET_GO, RETRY
 from beatstore.model import SECOND, micros
-from celery_chains.publisher import HEADER, Stamp
 from celery_chains.runtime import Runtime
+from celery_chains.stamps import HEADER, Stamp
 from celery_chains.worker import outcomes
 from celery_chains.worker.tickets import Following, Ticket
 

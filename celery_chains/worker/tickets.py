@@ -13,7 +13,7 @@ from beatstore.model import Outcome, micros, new_id
 from beatstore.records import Ending
 from beatstore.text import as_reason
 from celery_chains.final_states import BY_A_STEP
-from celery_chains.publisher import HEADER, Stamp
+from celery_chains.stamps import HEADER, Stamp
 
 TICKET = "chains_ticket"
 #: Celery carries this stamp through every step of a canvas that replaces a firing's task.

@@ -23,8 +23,8 @@ from beatstore.transaction import Tx
 from celery_chains.announcing import log
 from celery_chains.dispatcher import Dispatcher
 from celery_chains.node import Node
-from celery_chains.publisher import Stamp
 from celery_chains.runtime import runtime_of
+from celery_chains.stamps import Stamp
 from celery_chains.worker import gate
 from celery_chains.worker.spool import Spool
 from celery_chains.worker.tickets import Desk
