@@ -68,11 +68,12 @@ class Settings(BaseModel):
         missing: Any = object()
         for field in cls.model_fields:
             name = f"chains_{field}"
-            value = os.environ.get(name.upper()) or app.conf.get(name, missing)
-            if value is missing:
-                value = app.conf.get(name.upper(), missing)
-            if value is not missing:
+            spellings = (name, name.upper(), f"CELERY_{name.upper()}")  # the last two suit old-style settings
+            found = [value for spelling in spellings if (value := app.conf.get(spelling, missing)) is not missing]
+            if value := os.environ.get(name.upper()):
                 given[field] = value
+            elif found:
+                given[field] = found[0]
         try:
             return cls(**given)
         except ValidationError as error:

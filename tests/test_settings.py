@@ -61,6 +61,12 @@ def test_settings_come_from_a_namespace_or_the_environment(app, monkeypatch):
     assert (settings.poll_interval, settings.resend_after) == (timedelta(seconds=0.5), timedelta(seconds=60))
 
 
+@pytest.mark.parametrize("name", ["CHAINS_TABLE_PREFIX", "CELERY_CHAINS_TABLE_PREFIX"])
+def test_settings_are_found_among_old_style_ones(app, name):
+    app.config_from_object({name: "ours_", "CELERY_TIMEZONE": "UTC"})
+    assert Settings.of(app).table_prefix == "ours_"
+
+
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
