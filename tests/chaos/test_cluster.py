@@ -11,7 +11,9 @@ from tests.support.stores import new_store
 
 @pytest.mark.parametrize("database", ["postgres", "mariadb"])
 def test_no_slot_fires_twice_and_serial_firings_never_overlap(database):
-    with new_store(database) as store, new_broker("redis") as broker, Cluster(store, broker) as cluster:
+    # Turns at an exclusive name go by slot, so a trigger that falls behind keeps it until its slots misfire.
+    settings = {"chains_misfire_threshold": 1}
+    with new_store(database) as store, new_broker("redis") as broker, Cluster(store, broker, settings) as cluster:
         cluster.start(schedulers=3, workers=2, concurrency=4)
         schedule_recurring(cluster, interval=0.125)
         for name in RECURRING:
@@ -24,7 +26,7 @@ def test_no_slot_fires_twice_and_serial_firings_never_overlap(database):
         # The check had something to find: slots fell due during runs, and the pool had room for them.
         free = cluster.journal.entries(event="start", name="every_slot")
         assert any(one["time"] < other["time"] < ends[one["id"]] for one in free for other in free)
-        assert {misfire.reason for misfire in cluster.chains.misfires(trigger="skip")} == {"overlap"}
+        assert "overlap" in {misfire.reason for misfire in cluster.chains.misfires(trigger="skip")}
         in_order = [start["slot"] for start in starts if start["name"] == "buffer_all"]
         assert in_order == sorted(in_order)
         assert len({message["pid"] for message in cluster.journal.entries(event="message")}) > 3
