@@ -93,8 +93,8 @@ class Trigger(BaseModel):
     calendar: Annotated[schedules.Calendar | str | None, _optional(_calendar)] = None
     jitter: Annotated[timedelta | float | None, _optional(as_duration)] = None
     fire_priority: int = Field(default=5, ge=-(2**31), lt=2**31)
-    overlap: Annotated[Overlap | str, BeforeValidator(Overlap)] = Overlap.ALLOW_ALL
-    misfire: Annotated[Misfire | str, BeforeValidator(Misfire)] = Misfire.FIRE_ONCE
+    overlap: Annotated[Overlap | str, BeforeValidator(lambda value: Overlap(value))] = Overlap.ALLOW_ALL
+    misfire: Annotated[Misfire | str, BeforeValidator(lambda value: Misfire(value))] = Misfire.FIRE_ONCE
     exclusive: Annotated[bool | str, BeforeValidator(_exclusive)] = False
     recover: bool = False
     after: Annotated[Any, _optional(_parent)] = None

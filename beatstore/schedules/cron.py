@@ -185,9 +185,11 @@ def in_words(expression: str) -> str:
 def _described(expression: str, quartz: bool, either: bool) -> str:
     from cron_descriptor import FormatException, Options, get_description  # type: ignore[import-untyped]
 
-    options = Options(use_24hour_time_format=True, locale_code="en_US", day_of_week_start_index_zero=not quartz)
+    options = Options()  # version 1, which django-celery-beat pins, takes no arguments here
+    options.use_24hour_time_format, options.locale_code = True, "en_US"
+    options.day_of_week_start_index_zero = not quartz
     try:
         words: str = get_description(expression, options)
     except FormatException:
         return f"At the times of '{expression}'"
-    return words if either else words.replace(", or on ", ", only on ")
+    return words.replace(", only on ", ", or on ") if either else words.replace(", or on ", ", only on ")
