@@ -42,7 +42,7 @@ def resume(tx: Tx, ref: triggers.Ref) -> bool:
 def _resume(settlement: Settlement, trigger: TriggerRow, how: int) -> None:
     tx = settlement.tx
     if trigger.stage == ACTIVE:
-        just_released = trigger.released_by is not None and trigger.last_slot_at is None
+        just_released = positions.owes_release(trigger)
         if not trigger.recurring or just_released:
             trigger.excused_until = tx.now
         if trigger.live_schedule is not None:

@@ -81,7 +81,10 @@ def aim(tx: Tx, trigger: TriggerRow, since: int | None = None) -> None:
     if trigger.live_schedule is not None:
         trigger.origin, trigger.slot_at = since, None
     elif trigger.schedule is None:
-        trigger.slot_at = first_allowed(tx, trigger, tx.now if start is None else start)
+        trigger.origin = tx.now if start is None else start
+        trigger.slot_at = first_allowed(tx, trigger, max(trigger.origin, tx.now))
+        if trigger.origin < tx.now and trigger.slot_at == tx.now:  # it may run now, and is as late as it is
+            trigger.slot_at = first_allowed(tx, trigger, trigger.origin)
     else:
         trigger.origin = micros(schedules.from_json(trigger.schedule).origin(instant_or_none(start), instant(since)))
         slots = slots_of(tx, trigger)
@@ -91,14 +94,22 @@ def aim(tx: Tx, trigger: TriggerRow, since: int | None = None) -> None:
 
 def aim_at_release(tx: Tx, trigger: TriggerRow) -> bool:
     """Make a trigger that was waiting fire as soon as it may. False if that would be past its end."""
-    slot = first_allowed(tx, trigger, max(tx.now + trigger.delay, trigger.start_at or 0))
-    if slot is None:
+    wanted = max(tx.now + trigger.delay, trigger.start_at or 0)
+    if (slot := first_allowed(tx, trigger, wanted)) is None:
         return False
     trigger.stage, trigger.slot_at, trigger.reason = ACTIVE, slot, None
     if trigger.schedule is not None:
         start = instant(slot if trigger.start_at is None else trigger.start_at)
         trigger.origin = micros(schedules.from_json(trigger.schedule).origin(start, instant(tx.now)))
+    elif trigger.live_schedule is None:
+        trigger.origin = wanted
     return True
+
+
+def owes_release(trigger: TriggerRow) -> bool:
+    """Whether its slot is the one that its parent's ending gave it, which need not lie on its schedule."""
+    unfired = trigger.slot_at is not None and trigger.last_slot_at is None
+    return trigger.stage == ACTIVE and trigger.parent_id is not None and unfired
 
 
 def join_paused_groups(tx: Tx, triggers: Iterable[TriggerRow]) -> None:

@@ -6,8 +6,8 @@ import json
 
 from beatstore import inheritance, positions, records, triggers
 from beatstore.errors import InvalidTrigger, NotFound
-from beatstore.model import DEFAULT_GROUP, Outcome
-from beatstore.rows import AWAITING, JOB, BatchRow, FiringRow, RecordRow, TriggerRow
+from beatstore.model import DEFAULT_GROUP, Outcome, new_id, releases
+from beatstore.rows import AWAITING, JOB, BatchRow, FiringRow, LinkRow, RecordRow, TriggerRow
 from beatstore.transaction import Tx, chunks
 
 _CARRIED_OVER = (
@@ -21,10 +21,10 @@ _CARRIED_OVER = (
 )
 
 
-def retry(tx: Tx, id: str, new_id: str) -> None:
+def retry(tx: Tx, id: str, job_id: str) -> None:
     record = _finished(tx, id)
     definition = json.loads(record.definition or "{}")
-    job = TriggerRow(new_id, new_id, record.task, record.grp or DEFAULT_GROUP, str(record.message), is_job=True)
+    job = TriggerRow(job_id, job_id, record.task, record.grp or DEFAULT_GROUP, str(record.message), is_job=True)
     for name in _CARRIED_OVER:
         setattr(job, name, definition.get(name, getattr(job, name)))
     if record.outcome == Outcome.DISCARDED:
@@ -38,6 +38,24 @@ def retry(tx: Tx, id: str, new_id: str) -> None:
     parents = {id: job}
     while parents:
         parents = _revive(tx, parents)
+    _stand_in_for_links(tx, record, job)
+
+
+def _stand_in_for_links(tx: Tx, record: RecordRow, job: TriggerRow) -> None:
+    """A link that is narrowed to the old trigger does not follow the new job, so its child waits as a continuation."""
+    links = tx.find(LinkRow, "parent", [record.task])
+    followed = record.outcome not in (Outcome.DISCARDED, Outcome.NOT_EXECUTED)
+    served = {link.child for link in links if link.trigger_name is None}
+    for link in links:
+        ours = (link.trigger_grp, link.trigger_name) == (record.grp, record.name) and link.child not in served
+        if ours and not (followed and releases(link.released_on, record.outcome)):
+            served.add(link.child)
+            id = new_id()
+            child = TriggerRow(id, id, link.child, message=link.message, is_job=True, created_at=tx.now)
+            child.released_on, child.pass_result = link.released_on, bool(link.pass_result)
+            child.delay, child.exclusive_name = link.delay, link.exclusive_name
+            tx.add(child)
+            _wait_again(tx, child, job)
 
 
 def _finished(tx: Tx, id: str) -> RecordRow:

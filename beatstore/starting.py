@@ -35,9 +35,11 @@ def reset(tx: Tx, ref: triggers.Ref) -> bool:
         return False
     if trigger.live_schedule == UNUSABLE:
         raise InvalidTrigger(f"Trigger {trigger.key} cannot be reset until its declaration is mended. {trigger.reason}")
-    if trigger.recurring and (trigger.parent_kind is None or trigger.last_slot_at is not None):
+    under_way = trigger.origin is not None and (trigger.parent_kind is None or trigger.last_slot_at is not None)
+    if trigger.recurring and under_way:
         trigger.stage, trigger.reason = ACTIVE, None
         trigger.slot_at = positions.slots_of(tx, trigger).after(tx.now)
+        positions.join_paused_groups(tx, [trigger])
         with Settlement(tx) as settlement:
             triggers.reconsider(settlement, trigger)
     else:
@@ -67,7 +69,9 @@ def fire_now(tx: Tx, ref: triggers.Ref) -> str | None:
         else:
             if trigger.stage == HELD:
                 positions.aim_at_release(tx, trigger)
-            trigger.stage, trigger.slot_at, trigger.excused_until = ACTIVE, tx.now, tx.now
+            if trigger.turn_at is None:  # one that is in line for an exclusive name keeps its place
+                trigger.slot_at = tx.now
+            trigger.stage, trigger.excused_until = ACTIVE, tx.now
             trigger.jitter = 0
             trigger.paused = RESUMED if trigger.group_paused else NOT_PAUSED
         settlement.wake(trigger)
@@ -106,6 +110,8 @@ def backfill(tx: Tx, ref: triggers.Ref, first: int, last: int) -> int:
         raise InvalidTrigger(f"Trigger {trigger.key} has no stored schedule, so it has no past slots to backfill.")
     if not first <= last <= tx.now + positions.JUST_NOW:
         raise InvalidTrigger("A backfill's start must not be after its end, nor its end in the future.")
+    if first < 0:
+        raise InvalidTrigger("A backfill cannot start before 1970. Give the start of the period to run again.")
     schedule = schedules.from_json(trigger.schedule)
     origin = reach_back(schedule, instant(trigger.origin), instant(first))
     end, calendar = instant_or_none(trigger.end_at), positions.calendar_of(tx, trigger)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from beatstore import firing, parents, policies, positions, schedules
 from beatstore.errors import AlreadyExists, InvalidSchedule, InvalidTrigger, NotFound
-from beatstore.model import Key, Overlap
+from beatstore.model import Key, Misfire, Overlap
 from beatstore.records import DEFINITION
 from beatstore.rows import ACTIVE, AWAITING, COMPLETE, ERROR, HELD, NOT_PAUSED, UNUSABLE, BatchRow, TriggerRow
 from beatstore.settlement import Settlement
@@ -131,7 +131,7 @@ def _replace(tx: Tx, old: TriggerRow, new: TriggerRow) -> TriggerRow:
     old.app, old.reason = new.app or old.app, new.reason
     old.inherited = old.released_by = old.root_id = None
     if not keeps_going:
-        old.stage, old.slot_at, old.blocked = new.stage, None, None
+        old.stage, old.origin, old.slot_at, old.blocked = new.stage, None, None, None
         if new.parent_kind is not None and new.recurring:
             old.last_slot_at = None  # its next firing is the one that the parent releases
         _start(tx, old)
@@ -147,7 +147,8 @@ def redefine(tx: Tx, old: TriggerRow, new: TriggerRow, columns: Collection[str],
         setattr(old, column, getattr(new, column))
     if move and not changed.isdisjoint(_GRID) and not stays_live:
         old.stage = ACTIVE
-        positions.aim(tx, old)
+        if not (old.schedule and positions.owes_release(old) and positions.aim_at_release(tx, old)):
+            positions.aim(tx, old)
     elif move and not changed.isdisjoint(_BOUNDS):
         follow_bounds(tx, old)
     else:
@@ -172,12 +173,18 @@ def keep_buffered(tx: Tx, trigger: TriggerRow) -> None:
 
 def follow_bounds(tx: Tx, trigger: TriggerRow) -> None:
     """Move a trigger whose calendar or end has changed. A slot that is due already stays due."""
-    if trigger.schedule is not None:
-        since = tx.now if trigger.slot_at is None else min(tx.now, trigger.slot_at - 1)
+    slot = trigger.slot_at
+    if trigger.schedule is not None and not positions.owes_release(trigger):
+        since = tx.now if slot is None else min(tx.now, slot - 1)
         trigger.stage, trigger.slot_at = ACTIVE, positions.slots_of(tx, trigger).after(since)
-    elif trigger.slot_at is not None:
-        wanted = trigger.slot_at if trigger.delay else min(trigger.slot_at, max(tx.now, trigger.start_at or 0))
-        trigger.slot_at = positions.first_allowed(tx, trigger, wanted)
+    elif slot is not None:
+        if trigger.schedule is None:
+            earliest = trigger.origin or 0
+        elif trigger.delay or trigger.misfire == Misfire.SKIP:  # under skip, the release's slot may have been dropped
+            earliest = slot
+        else:
+            earliest = trigger.start_at or 0
+        trigger.slot_at = positions.first_allowed(tx, trigger, min(slot, max(tx.now, earliest)))
 
 
 def reconsider(settlement: Settlement, trigger: TriggerRow) -> None:
@@ -207,7 +214,10 @@ def update(tx: Tx, trigger: TriggerRow, new: TriggerRow, columns: Collection[str
             )
         parent = parents.resolve(tx, new, {})
         parents.refuse_cycles(tx, [(trigger, parent)], replaced=True)
+    schedule_before = trigger.schedule
     redefine(tx, trigger, new, columns, move=trigger.stage not in (AWAITING, HELD, ERROR))
+    if trigger.stage == ERROR and trigger.schedule != schedule_before and trigger.origin is not None:
+        positions.aim(tx, trigger)  # a reset goes on from here
     if moves and _stranded(trigger):
         raise InvalidTrigger(f"Trigger {trigger.key} would never fire: its schedule, end and calendar leave no slot.")
     with Settlement(tx) as settlement:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import UUID
 
-from beatstore import declarations, links, pausing, queries, retrying, starting, stopping, triggers
+from beatstore import declarations, links, pausing, queries, records, retrying, starting, stopping, triggers
 from beatstore.errors import InvalidSchedule, InvalidTrigger, NotFound
 from beatstore.model import MAX_GROUP, Key, On, Outcome, State, micros, new_id
 from beatstore.rows import HELD, BatchRow
@@ -42,7 +44,8 @@ def _ref(given: Ref) -> triggers.Ref:
 
 
 def _id(given: Any) -> str:
-    return checked_name(str(getattr(given, "id", given)), "An id")
+    id = getattr(given, "id", given)
+    return checked_name(str(id) if isinstance(id, UUID | Key) else id, "An id")
 
 
 def _group(name: str) -> str:
@@ -97,14 +100,15 @@ class Chains:
         **fields: Any,
     ) -> Job:
         """Run a task once. `fields` are those of `Trigger`."""
-        if at is not None and (delay is not None or "start_at" in fields):
+        if sum(time is not None for time in (at, delay, fields.get("start_at"))) > 1:
             raise InvalidTrigger("A job has one start time. Give `at`, `delay` or `start_at`, not two of them.")
         if hold and fields.get("after") is not None:
             raise InvalidTrigger("A continuation cannot be held, since it waits already. Hold the top of the tree.")
         if at is not None:
             fields["start_at"] = as_instant(at, "at")
-        id = new_id()
-        row = definitions.trigger_row(self._runtime, Trigger(fields.pop("name", id), task, delay=delay, **fields), id)
+        id, name = new_id(), fields.pop("name", None)
+        trigger = Trigger(id if name is None else name, task, delay=delay, **fields)
+        row = definitions.trigger_row(self._runtime, trigger, id)
         row.is_job, row.stage = True, HELD if hold else row.stage
         self._scope.run(lambda tx: triggers.store(tx, [row]))
         return Job(id, self)
@@ -166,8 +170,8 @@ class Chains:
         """In the order of their keys."""
         filters = (
             None if state is None else State(state),
-            group and _group(group),
-            task and Call.of(task, {}).name,
+            None if group is None else _group(group),
+            None if task is None else Call.of(task, {}).name,
         )
         rows = self._pages(lambda tx, last: queries.triggers(tx, _PAGE, last and last.key, *filters))
         return (TriggerInfo.of(row, self) for row in rows)
@@ -182,7 +186,7 @@ class Chains:
         """Newest first."""
         filters = (
             None if trigger is None else _ref(trigger),
-            task and Call.of(task, {}).name,
+            None if task is None else Call.of(task, {}).name,
             None if outcome is None else Outcome(outcome),
             None if batch is None else _id(batch),
         )
@@ -190,11 +194,18 @@ class Chains:
 
     def misfires(self, trigger: Ref | None = None) -> Iterator[MisfireRecord]:
         """Newest first."""
-        key = None if trigger is None else as_key(trigger.id if isinstance(trigger, Job) else trigger)
+        key = None if trigger is None else self._key_of(trigger)
         return map(
             MisfireRecord.of,
             self._pages(lambda tx, last: queries.misfires(tx, _PAGE, last and last.seq, key)),
         )
+
+    def _key_of(self, given: Ref) -> Key:
+        if not isinstance(given, Job):
+            return as_key(given)
+        id = given.id
+        row = self._scope.read(lambda tx: triggers.find(tx, id, "") or records.latest(tx, id))
+        return (row.key if row else None) or Key(id)
 
     def batches(self) -> Iterator[Batch]:
         """Newest first."""
@@ -288,5 +299,7 @@ class Chains:
 
     def veto(self, function: Veto) -> Veto:
         """Register `function(context)`, asked on the worker before each first attempt. A reason vetoes it."""
+        if not callable(function) or inspect.iscoroutinefunction(function):  # either would veto every firing
+            raise InvalidTrigger(f"A veto is a plain function of the context, not async, and {function!r:.60} is not.")
         self._runtime.vetoes.append(function)
         return function

@@ -8,7 +8,7 @@ from typing import Any
 from beatstore.errors import InvalidSchedule, InvalidTrigger
 from beatstore.model import Key, On, micros, new_id
 from beatstore.parents import MISSING_OK
-from beatstore.rows import BATCH, JOB, KEY, LinkRow, TriggerRow
+from beatstore.rows import ACTIVE, BATCH, JOB, KEY, LinkRow, TriggerRow
 from beatstore.schedules import Calendar
 from beatstore.text import digest
 from beatstore.triggers import PARENT
@@ -116,11 +116,19 @@ def updated_row(runtime: Runtime, old: TriggerRow, fields: Mapping[str, Any]) ->
     columns = {column for field in fields for column in _COLUMNS.get(field, (field,))}
     for column in {"schedule", "live_schedule", "start_at", "end_at", "delay"} - columns:
         setattr(new, column, getattr(old, column))
+    call = Call.of(trigger.task, runtime.tasks)
+    put_off = (new.delay and "delay" in fields) or "countdown" in call.options
+    if put_off and "start_at" not in fields and old.stage == ACTIVE and not new.recurring:
+        new.start_at, columns = None, columns | {"start_at"}  # the old time would win over the new one
     if new.start_at is not None and new.end_at is not None and new.end_at < new.start_at:
         raise InvalidTrigger(f"Trigger {old.key}: end_at would be before start_at.")
-    call = Call.of(trigger.task, runtime.tasks)
     if "task" in fields:
-        _set_call(new, call, trigger.exclusive if "exclusive" in fields else old.exclusive_name or False)
+        if "eta" in call.options and "start_at" not in fields:
+            new.start_at = None
+        if "countdown" in call.options and "delay" not in fields and not new.recurring:
+            new.delay = 0
+        was_exclusive = old.exclusive_name == old.task or old.exclusive_name or False
+        _set_call(new, call, trigger.exclusive if "exclusive" in fields else was_exclusive)
         new.entry = min(old.entry, 1)
         return new, columns | {"start_at", "delay", "exclusive_name", "entry"}
     if "pass_result" in fields:

@@ -5,6 +5,7 @@ A handle made inside a transaction works in that transaction while it lasts, and
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
@@ -12,7 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from beatstore import queries, records, starting
-from beatstore.errors import NotFound
+from beatstore.errors import InvalidTrigger, NotFound
 from beatstore.model import On, Outcome, instant, instant_or_none
 from beatstore.rows import BatchRow
 from beatstore.transaction import Tx
@@ -50,7 +51,9 @@ class _Handle:
     def _wait(self, look: Callable[[Tx], T | None], timeout: float | timedelta | None) -> T:
         runtime, pause = self._made_by._runtime, 0.002
         left = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        left = float("inf") if left is None else left
+        left = math.inf if left is None else left
+        if not isinstance(left, int | float) or math.isnan(left):
+            raise InvalidTrigger(f"timeout: give a timedelta, a number of seconds or None, not {timeout!r:.60}.")
         while True:
             began = time.monotonic()
             if (found := runtime.database.read(look)) is not None:

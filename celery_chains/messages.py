@@ -77,6 +77,8 @@ class Call:
         for name in ("eta", "expires"):
             if isinstance(moment := self.options.get(name), datetime) and moment.utcoffset() is None:
                 raise InvalidTrigger(f"{name} is a naive datetime. Give it a zone, as in datetime(..., tzinfo=UTC).")
+        if isinstance(priority := self.options.get("priority"), int | float) and not abs(priority) < 2**31:
+            raise InvalidTrigger(f"The priority of {self.name} is {priority!r:.40}. Brokers take 0 to 255 at most.")
         if self.task is not None and self.task.typing and (header := getattr(self.task, "__header__", None)):
             try:
                 header(*([None] if pass_result else []), *self.args, **self.kwargs)
