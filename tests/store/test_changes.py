@@ -176,3 +176,12 @@ def test_a_retry_runs_the_child_of_a_link_once(shop, trigger):
     chains.retry(second)
     sim.advance(10)
     assert [run.args for run in shop.of("ok")] == [(1,)]
+
+
+def test_parking_sends_its_signal_with_the_reason(shop):
+    errored = shop.listen("trigger_errored")
+    _, chains = shop.start()
+    chains.schedule(Trigger("parent", shop.ok, schedule=60), Trigger("t", shop.bad, after="parent"))
+    chains.remove("parent")
+    assert errored == [{"trigger": "t", "task": "bad", "reason": chains.get("t").reason}]
+    assert "parent was removed" in errored[0]["reason"]
