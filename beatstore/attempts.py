@@ -10,16 +10,10 @@ from beatstore.rows import RUNNING, STOP, FiringRow
 from beatstore.transaction import Tx
 
 _CLAIMED = (
-    "trigger_id",
-    "grp",
-    "name",
-    "scheduled_at",
-    "payload",
-    "inherited",
-    "cancel",
-    "reason",
-    "attempt",
+    *("task", "scheduled_at", "trigger_id", "grp", "name", "payload", "inherited", "parent_id", "root_id"),
+    *("batch_id", "recover", "keep_result", "alone", "state", "attempt", "started_at", "cancel", "reason"),
 )
+_COLUMNS = ", ".join(_CLAIMED)
 _CLAIM = (
     "UPDATE {firings} SET state = 'running', attempt = :attempt, token = :token, node = :node, "
     "started_at = COALESCE(started_at, {now}), claimed_at = {now}, recover = (recover OR :recover), "
@@ -54,13 +48,12 @@ class PlainRun:
 def claim(tx: Tx, id: str, attempt: int, by: Claimant, follows: bool = False) -> FiringRow | None:
     """One statement. An attempt that `follows` was sent by the one before, which may not have ended yet."""
     given = {"id": id, "attempt": attempt, "follows": attempt - 1 if follows else 0, **vars(by)}
-    columns = ", ".join(_CLAIMED)
     if tx.dialect.returning:
-        found = tx.rows(f"{_CLAIM} RETURNING {columns}", **given)
+        found = tx.rows(f"{_CLAIM} RETURNING {_COLUMNS}", **given)
     else:
         tx.execute(_CLAIM, **given)
-        found = tx.rows(f"SELECT {columns} FROM {{firings}} WHERE id = :id AND token = :token", **given)
-    return FiringRow(id, "", **dict(zip(_CLAIMED, found[0], strict=True))) if found else None
+        found = tx.rows(f"SELECT {_COLUMNS} FROM {{firings}} WHERE id = :id AND token = :token", **given)
+    return FiringRow(id, **dict(zip(_CLAIMED, found[0], strict=True))) if found else None
 
 
 def is_wanted(tx: Tx, id: str, attempt: int) -> bool:

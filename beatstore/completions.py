@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from beatstore import attempts, outbox
 from beatstore.attempts import Claimant, PlainRun
 from beatstore.model import SECOND, Outcome
 from beatstore.records import Ending
 from beatstore.rows import DELEGATED, RUNNING, FiringRow, TriggerRow
-from beatstore.settlement import Settlement
+from beatstore.settlement import AWAITING_ONLY, Settlement
 from beatstore.text import as_reason
 from beatstore.transaction import Tx
 
@@ -57,8 +58,12 @@ def lock(tx: Tx, id: str, trigger_id: str | None = None) -> tuple[FiringRow | No
     trigger_id = trigger_id or tx.value("SELECT trigger_id FROM {firings} WHERE id = :id", id=id)
     if not trigger_id:
         return tx.get(FiringRow, id, "lock"), None
-    trigger, firing = tx.lock_each((TriggerRow, trigger_id), (FiringRow, id))
-    return firing, trigger
+    return _lock(tx, id, trigger_id)[:2]
+
+
+def _lock(tx: Tx, id: str, trigger_id: str, *more: Any) -> tuple[FiringRow | None, TriggerRow | None, list[Any]]:
+    triggers, firings, *rest = tx.lock_each((TriggerRow, "id", trigger_id, ""), (FiringRow, "id", id, ""), *more)
+    return next(iter(firings), None), next(iter(triggers), None), rest
 
 
 def _fenced_in(firing: FiringRow, report: Report) -> bool:
@@ -80,10 +85,15 @@ def record(tx: Tx, report: Report) -> bool:
             adopted.linked = 1
     if report.unclaimed:
         attempts.claim(tx, report.id, report.attempt, Claimant(report.token, "", False), follows=True)
-    firing, trigger = lock(tx, report.id, report.trigger_id)
+    children: dict[str, list[TriggerRow]] = {}
+    if tx.pipeline and report.trigger_id and report.kind == ENDED:  # they come in the same round trip
+        waiting = TriggerRow, "parent_id", report.trigger_id, AWAITING_ONLY
+        firing, trigger, (children[report.trigger_id],) = _lock(tx, report.id, report.trigger_id, waiting)
+    else:
+        firing, trigger = lock(tx, report.id, report.trigger_id)
     if firing is None or not _fenced_in(firing, report):
         return False
-    with Settlement(tx) as settlement:
+    with Settlement(tx, children) as settlement:
         if ending := _apply(tx, firing, report):
             settlement.end_firing(firing, trigger, ending)
     return True

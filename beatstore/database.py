@@ -100,8 +100,9 @@ class Database:
         self.context = Context(dialect_named(self.url.get_backend_name()), prefix, **context)
         self.engine = self._create_engine(durable)
         self._identity: str | None = None
-        self._guard = forking.sqlite_in_use if self.context.dialect.name == "sqlite" else contextlib.nullcontext
-        forking.engines.add(self.engine)
+        #: One connection stays checked out between transactions: the pool costs as much as a short statement.
+        self.spare: list[Any] = []
+        forking.databases.add(self)
 
     def _create_engine(self, durable: bool) -> sa.Engine:
         dialect = self.context.dialect
@@ -149,6 +150,8 @@ class Database:
         return self._identity
 
     def close(self) -> None:
+        while connection := self._take_spare():
+            connection.close()
         self.engine.dispose()
 
     def run(self, work: Callable[[Tx], T], *, atomic: bool = True, tries: int = _TRIES) -> tuple[T, Tx]:
@@ -178,20 +181,24 @@ class Database:
                     raise StoreUnavailable(*again.args) from None
                 time.sleep(random.uniform(0, min(0.002 * 2**tried, 0.25)))
 
-    @contextlib.contextmanager
-    def connect(self, *, atomic: bool = True, patient: bool = False) -> Iterator[Tx]:
+    def connect(self, *, atomic: bool = True, patient: bool = False) -> contextlib.AbstractContextManager[Tx]:
         """One transaction, not retried. A `patient` one may stand idle while the caller's code runs."""
-        with self._guard():
-            yield from self._transaction(atomic, patient)
+        return (self._on_sqlite if self.context.dialect.name == "sqlite" else self._transaction)(atomic, patient)
 
+    @contextlib.contextmanager
+    def _on_sqlite(self, atomic: bool, patient: bool) -> Iterator[Tx]:
+        with forking.sqlite_in_use(), self._transaction(atomic, patient) as tx:
+            yield tx
+
+    @contextlib.contextmanager
     def _transaction(self, atomic: bool, patient: bool) -> Iterator[Tx]:
         dialect, driver = self.context.dialect, self.engine.dialect.loaded_dbapi
         try:
-            connection = self.engine.raw_connection()
+            connection = self._take_spare() or self.engine.raw_connection()
         except (driver.Error, sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
             raise StoreUnavailable(self._explain(getattr(error, "orig", error))) from None
         channel = connection.info["channel"]
-        tx, execute, committing = Tx(channel, self.context), channel.command, False
+        tx, execute, committing, keep = Tx(channel, self.context), channel.command, False, False
         try:
             if atomic:
                 (tx.pipeline.hold if tx.pipeline else execute)(connection.info["begin"])
@@ -204,6 +211,7 @@ class Database:
             if atomic:
                 committing = True
                 execute("COMMIT")
+            keep = tx.pipeline is not None
         except BaseException as error:
             ours = isinstance(error, driver.Error)
             # Anything else may have interrupted the driver in the middle of a reply.
@@ -217,7 +225,16 @@ class Database:
                 self._translate(error, alive or patient, committing)
             raise
         finally:
-            connection.close()
+            if keep and not self.spare:
+                self.spare.append(connection)
+            else:
+                connection.close()
+
+    def _take_spare(self) -> Any:
+        try:
+            return self.spare.pop()
+        except IndexError:
+            return None
 
     def _roll_back(self, execute: Callable[[str], Any], atomic: bool) -> bool:
         try:
@@ -234,7 +251,7 @@ class Database:
         if fault is Fault.BUSY:
             raise StoreUnavailable(message) from None
         if not alive:
-            self.engine.dispose()  # after a restart of the server the idle connections are dead too
+            self.close()  # after a restart of the server the idle connections are dead too
             raise (StoreUnavailable(message) if committing else _Again(message, 2)) from None
         if isinstance(error, driver.OperationalError | driver.InterfaceError | driver.InternalError):
             raise StoreUnavailable(message) from None

@@ -8,13 +8,15 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-
-import sqlalchemy as sa
+from typing import TYPE_CHECKING
 
 from beatstore.dialects import LOCK_WAIT
 
-engines: weakref.WeakSet[sa.Engine] = weakref.WeakSet()
-_inherited_pools: list[sa.Pool] = []
+if TYPE_CHECKING:
+    from beatstore.database import Database
+
+databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_inherited: list[object] = []
 # Lists, since changing one is atomic and a lock might itself be held at the fork.
 _using_sqlite: list[int] = []
 _forking: list[int] = []
@@ -43,17 +45,18 @@ def _before() -> None:
     _forking.append(thread)
     while set(_using_sqlite) - {thread} and time.monotonic() < give_up:
         time.sleep(0.001)
-    for engine in list(engines):
-        if engine.dialect.name == "sqlite":
-            engine.dispose()
+    for database in list(databases):
+        if database.context.dialect.name == "sqlite":
+            database.close()
 
 
 def _in_child() -> None:
     _forking.clear()
     _using_sqlite.clear()
-    for engine in list(engines):
-        _inherited_pools.append(engine.pool)  # collecting its connections would say goodbye for the parent
-        engine.dispose(close=False)
+    for database in list(databases):
+        _inherited.extend([database.engine.pool, *database.spare])  # collecting them would say goodbye for the parent
+        database.spare.clear()
+        database.engine.dispose(close=False)
 
 
 if hasattr(os, "register_at_fork"):

@@ -20,13 +20,15 @@ from beatstore.dialects import Statement, Values
 _MAX_PREPARED = 200
 
 
-def _text(value: Any) -> bytes | None:
-    if value is None:
-        return None
+def _text(value: Any) -> bytes:
     if isinstance(value, list):
         quoted = (str(item).replace("\\", "\\\\").replace('"', '\\"') for item in value)
         value = '{"' + '","'.join(quoted) + '"}' if value else "{}"
     return str(value).encode()
+
+
+def _encoded(parameters: Sequence[Any]) -> list[bytes | None]:
+    return [each if each is None else each.encode() if type(each) is str else _text(each) for each in parameters]
 
 
 class Pipeline:
@@ -53,15 +55,16 @@ class Pipeline:
         self._round_trip([(sql, ())])
 
     def query(self, sql: str, parameters: Sequence[Any]) -> Sequence[Any]:
-        return self.query_each([(sql, parameters)])[0]
+        return self._rows(self._round_trip([(sql, parameters)])[0])
 
     def query_each(self, statements: Sequence[Statement]) -> list[Sequence[Any]]:
-        found: list[Sequence[Any]] = []
-        for result in self._round_trip(statements):
-            if result.ntuples:
-                self._loader.set_pgresult(result)
-            found.append(self._loader.load_rows(0, result.ntuples, tuple) if result.ntuples else [])
-        return found
+        return [self._rows(result) for result in self._round_trip(statements)]
+
+    def _rows(self, result: Any) -> Sequence[Any]:
+        if not (count := result.ntuples):
+            return []
+        self._loader.set_pgresult(result)
+        return self._loader.load_rows(0, count, tuple)
 
     def execute(self, sql: str, parameters: Values) -> int:
         return sum(result.command_tuples or 0 for result in self._round_trip([(sql, each) for each in parameters]))
@@ -69,9 +72,11 @@ class Pipeline:
     def _round_trip(self, statements: Sequence[Statement]) -> list[Any]:
         libpq, held, self._held = self._libpq, self._held, []
         preparing: list[str | None] = []  # for each result to come: the statement that it prepares
+        if not held and len(statements) == 1 and (name := self._prepared.get(statements[0][0])):
+            return [self._alone(name, statements[0][1])]
         libpq.enter_pipeline_mode()
         for sql, parameters in (*held, *statements):
-            values = [_text(value) for value in parameters]
+            values = _encoded(parameters)
             if (name := self._prepared.get(sql)) is None and len(self._prepared) < _MAX_PREPARED:
                 name = self._prepared[sql] = b"chains_%d" % hash(sql)
                 libpq.send_prepare(name, sql.encode())
@@ -84,7 +89,7 @@ class Pipeline:
         libpq.pipeline_sync()
         results = self._receive()
         libpq.exit_pipeline_mode()
-        for prepares, result in zip(preparing, results, strict=True):
+        for prepares, result in zip(preparing, results, strict=False):  # a failed commit adds a result
             if prepares and result.status != ExecStatus.COMMAND_OK:
                 del self._prepared[prepares]
         for result in results:
@@ -92,20 +97,34 @@ class Pipeline:
                 raise errors.error_from_result(result)
         return [result for prepares, result in zip(preparing, results, strict=True) if not prepares][len(held) :]
 
+    def _alone(self, name: bytes, parameters: Sequence[Any]) -> Any:
+        self._libpq.send_query_prepared(name, _encoded(parameters))
+        self._flush()
+        result = self._next_result()
+        while last := self._next_result():  # a commit that fails says so after the statement's own rows
+            result = last
+        if result is None or result.status == ExecStatus.FATAL_ERROR:
+            raise errors.error_from_result(result) if result else OperationalError("The server sent no result.")
+        return result
+
     def _receive(self) -> list[Any]:
-        libpq, results = self._libpq, []
-        while libpq.flush():  # the server stops reading while its own replies are not read
-            self._wait(select.POLLIN | select.POLLOUT)
-        while True:
-            while libpq.is_busy():
-                self._wait(select.POLLIN)
-            if (result := libpq.get_result()) is None:
-                if self._connection.broken:
-                    raise OperationalError(libpq.get_error_message())
-            elif result.status == ExecStatus.PIPELINE_SYNC:
-                return results
-            else:
+        self._flush()
+        results: list[Any] = []
+        while (result := self._next_result()) is None or result.status != ExecStatus.PIPELINE_SYNC:
+            if result is not None:
                 results.append(result)
+            elif self._connection.broken:
+                raise OperationalError(self._libpq.get_error_message())
+        return results
+
+    def _flush(self) -> None:
+        while self._libpq.flush():  # the server stops reading while its own replies are not read
+            self._wait(select.POLLIN | select.POLLOUT)
+
+    def _next_result(self) -> Any:
+        while self._libpq.is_busy():
+            self._wait(select.POLLIN)
+        return self._libpq.get_result()
 
     def _wait(self, events: int) -> None:
         """Through `select`, so that signals are handled and other greenlets run meanwhile."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from beatstore.inheritance import too_large
 from beatstore.model import MAX_VALUE_BYTES, Outcome
-from beatstore.rows import BatchRow, FiringRow, RecordRow, TriggerRow
+from beatstore.rows import NO_PAYLOAD, BatchRow, FiringRow, RecordRow, TriggerRow
 from beatstore.text import as_reason, to_json
 from beatstore.transaction import Tx
 
@@ -67,6 +67,7 @@ def _definition(source: TriggerRow | FiringRow, names: Iterable[str]) -> str | N
 
 
 def of_firing(firing: FiringRow, ending: Ending, now: int) -> RecordRow:
+    bare = not (firing.inherited or firing.recover or firing.exclusive_name) and firing.payload == NO_PAYLOAD
     return RecordRow(
         id=firing.id,
         task=firing.task,
@@ -88,7 +89,7 @@ def of_firing(firing: FiringRow, ending: Ending, now: int) -> RecordRow:
         result=ending.result,
         payload_error=ending.payload_error,
         result_error=ending.result_error,
-        definition=_definition(firing, ("exclusive_name", "recover", "payload", "inherited")),
+        definition=None if bare else _definition(firing, ("exclusive_name", "recover", "payload", "inherited")),
     )
 
 

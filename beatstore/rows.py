@@ -145,6 +145,7 @@ class FiringRow(Row):
     exclusive_name: str | None = None
     recover: bool = False
     keep_result: bool = False
+    alone: bool = False  # a hint: when it fired, nothing was waiting for its end
     tracked: bool = True
     app: str | None = None
     entry: int = NO_ENTRY

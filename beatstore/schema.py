@@ -106,7 +106,7 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
         dict(id=name),
         dict(
             task=name, scheduled_at=big, payload=text, recover=flag, keep_result=flag, tracked=flag,
-            entry=number, state=word, attempt=number, retries=number, recoveries=number, refusals=number,
+            alone=flag, entry=number, state=word, attempt=number, retries=number, recoveries=number, refusals=number,
             resends=number, sends=number, suspect=flag, queue_priority=number, cancel=number,
         ),
         dict(

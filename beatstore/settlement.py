@@ -21,6 +21,7 @@ from beatstore.rows import (
 from beatstore.text import as_reason, error_text
 from beatstore.transaction import Tx
 
+AWAITING_ONLY = "AND t.stage = 'awaiting'"
 _ANY_OUTCOME = On.ANY_OUTCOME.value
 
 
@@ -30,8 +31,9 @@ class Settlement:
     Use it as a context manager; the work is done when the block ends. Every row given to it is locked.
     """
 
-    def __init__(self, tx: Tx) -> None:
+    def __init__(self, tx: Tx, children: dict[str, list[TriggerRow]] | None = None) -> None:
         self.tx = tx
+        self._children = children or {}  # by parent id: all that await it, if they have been locked already
         self._parents: dict[str, tuple[RecordRow, bool]] = {}  # by trigger id: its ending; will it fire again?
         self._orphaned: dict[str, str] = {}  # by trigger id: why it will have no outcome
         self._members: dict[str, list[bool]] = defaultdict(list)  # by batch id: did each member succeed?
@@ -42,15 +44,19 @@ class Settlement:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        steps = (
-            self._settle_children,
-            self._settle_orphans,
-            self._count_members,
-            self._fire,
-            self._hand_over,
-        )
-        while kind is None and any(step() for step in steps):
-            pass
+        while kind is None:
+            if self._parents:
+                self._settle_children()
+            elif self._orphaned:
+                self._settle_orphans()
+            elif self._members:
+                self._count_members()
+            elif self._woken:
+                self._fire()
+            elif self._freed:
+                self._hand_over()
+            else:
+                return
 
     def wake(self, trigger: TriggerRow) -> None:
         """Run the firing step on the trigger, and save it."""
@@ -208,16 +214,17 @@ class Settlement:
             self._release(child, parent)
 
     def _waiting_for(self, parent_ids: list[str]) -> list[TriggerRow]:
-        found = self.tx.find(TriggerRow, "parent_id", parent_ids, "lock", "AND t.stage = 'awaiting'")
+        others = [id for id in parent_ids if id not in self._children]
+        found = [child for id in parent_ids for child in self._children.pop(id, ())]
+        found += self.tx.find(TriggerRow, "parent_id", others, "lock", AWAITING_ONLY)
         return sorted(found, key=lambda child: child.id)
 
-    def _settle_children(self) -> bool:
+    def _settle_children(self) -> None:
         parents, self._parents = self._parents, {}
         for child in self._waiting_for(list(parents)):
             self.settle(child, *parents[str(child.parent_id)])
-        return bool(parents)
 
-    def _settle_orphans(self) -> bool:
+    def _settle_orphans(self) -> None:
         orphaned, self._orphaned = self._orphaned, {}
         for child in self._waiting_for(list(orphaned)):
             if child.released_on & _ANY_OUTCOME == _ANY_OUTCOME:
@@ -225,9 +232,8 @@ class Settlement:
             else:
                 why = orphaned[str(child.parent_id)]
                 positions.park(self.tx, child, f"Its parent {why}, with no outcome. Reset it to run it anyway.")
-        return bool(orphaned)
 
-    def _count_members(self) -> bool:
+    def _count_members(self) -> None:
         members, self._members = self._members, defaultdict(list)
         for batch in self.tx.find(BatchRow, "id", members, "lock"):
             batch.succeeded += sum(members[batch.id])
@@ -237,25 +243,20 @@ class Settlement:
                 batch.finished_at = self.tx.now
                 self.tx.tell("batch_finished", batch)
                 self.settle_below_batch(batch, self._waiting_for([batch.id]))
-        return bool(members)
 
     def settle_below_batch(self, batch: BatchRow, children: list[TriggerRow]) -> None:
         parent = records.of_batch(self.tx, batch, any(child.pass_result for child in children))
         for child in children:
             self.settle(child, parent)
 
-    def _fire(self) -> bool:
+    def _fire(self) -> None:
         woken, self._woken = self._woken, {}
-        for trigger in firing.fire(self.tx, woken.values()) if woken else ():
+        for trigger in firing.fire(self.tx, woken.values()):
             self.retire(trigger, "ran out of slots" if trigger.recurring else "missed its time")
-        return bool(woken)
 
-    def _hand_over(self) -> bool:
+    def _hand_over(self) -> None:
         # Last of all, so that whatever this transaction woke has joined the line behind older triggers.
-        if not self._freed:
-            return False
         name = exclusives.free(self.tx, self._freed.pop())
         while name.firing_id is None and (trigger := exclusives.next_in_line(self.tx, name.id)):
             self.wake(trigger)
             self._fire()
-        return True

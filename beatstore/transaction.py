@@ -126,13 +126,16 @@ class Tx:
         """Rows of `kind`, whose table is `t` in `rest`. Only rows read with a `lock` may be saved."""
         return self._made(kind, self.rows(_select(kind, rest, lock, index, self.dialect), **parameters), lock)
 
-    def lock_each(self, *wanted: tuple[type[Row], str]) -> list[Any]:
-        """The row of each kind and id, or None, locked in this order."""
+    def lock_each(self, *wanted: tuple[type[Row], str, str, str]) -> list[list[Any]]:
+        """For each kind, column, value and further condition: the rows, locked in this order."""
         if self.pipeline is None:
-            return [self.get(kind, id, "lock") for kind, id in wanted]
-        bound = [self._bind(_select(kind, _BY_ID, "lock", "", self.dialect), {"id": id}) for kind, id in wanted]
+            return [self.find(kind, column, [value], "lock", also) for kind, column, value, also in wanted]
+        bound = [
+            self._bind(_select(kind, f"WHERE t.{column} = :one {also}", "lock", "", self.dialect), {"one": value})
+            for kind, column, value, also in wanted
+        ]
         found = zip(wanted, self.pipeline.query_each(bound), strict=True)
-        return [next(iter(self._made(kind, values, "lock")), None) for (kind, _), values in found]
+        return [self._made(each[0], values, "lock") for each, values in found]
 
     def _made(self, kind: type[R], found: Sequence[Any], lock: str) -> list[R]:
         if found and self._now is None:

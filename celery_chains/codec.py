@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from json import JSONDecoder
 from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded
@@ -12,13 +13,14 @@ from beatstore.inheritance import too_large
 from beatstore.text import error_text, storable
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_decode = JSONDecoder(object_hook=json.object_hook).decode
 
 
 def dumps(value: Any, what: str) -> str:
     try:
         text = _encode(value)
         if '"__type__"' in text:  # the user's own dict may look like one of kombu's typed values
-            json.loads(text)
+            _decode(text)
     except SoftTimeLimitExceeded:
         raise
     except Exception as error:
@@ -44,4 +46,4 @@ def try_dumps(value: Any, what: str) -> tuple[str | None, str | None]:
 
 
 def loads(text: str | None) -> Any:
-    return None if text is None else json.loads(text)
+    return None if text is None else _decode(text)

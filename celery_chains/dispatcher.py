@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from beatstore import completions, outbox, polling
+from beatstore import completions, outbox, polling, shortcut
+from beatstore.completions import Report
 from beatstore.errors import StoreUnavailable
 from beatstore.model import SECOND, micros
 from beatstore.outbox import Receipt
@@ -73,6 +74,14 @@ class Dispatcher:
             self._outage = None
             log(logging.INFO, "The store is back.")
         return done
+
+    def record(self, report: Report, claimed: FiringRow | None = None) -> tuple[bool, Tx]:
+        """Commit a report, and say whether it counted. With the firing as it was claimed, one statement may do."""
+        if claimed and shortcut.may_serve(self.runtime.database.context.dialect.name, claimed, report):
+            done = self.commit(lambda tx: shortcut.complete(tx, claimed, report), atomic=False)
+            if done[0]:
+                return done
+        return self.commit(lambda tx: completions.record(tx, report))
 
     def _is_ours(self, firing: FiringRow) -> bool:
         return firing.app in (None, self.runtime.name) and self.can_send(firing)

@@ -58,7 +58,7 @@ def stamp_message(
     if firing is None or properties.get("correlation_id") != firing.id:
         return
     queue = _queue_name(_sending.runtime, getattr(exchange, "name", exchange), routing_key, declare)
-    priority, lifetime = int(properties.get("priority") or 0), properties.get("expiration")
+    priority, lifetime = min(max(int(properties.get("priority") or 0), 0), 255), properties.get("expiration")
     _sending.receipt = Receipt(firing, queue, priority, None if lifetime is None else int(lifetime * SECOND))
     if firing.tracked:
         database, again = _sending.runtime.database, firing.sends > firing.attempt

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from typing import Any, NamedTuple
 
@@ -23,11 +24,21 @@ class Stamp(NamedTuple):
     recover: bool = False  # its trigger asks for a new attempt if this one dies
 
     def to_json(self) -> str:
-        return json.dumps(self)
+        return _text(self)
 
     @classmethod
     def from_json(cls, text: Any) -> Stamp | None:
-        try:
-            return cls(*json.loads(text[-1] if isinstance(text, list) else text)[: len(cls._fields)])
-        except (TypeError, ValueError, LookupError):
-            return None
+        text = text[-1] if isinstance(text, list) and text else text
+        return _parse(text) if isinstance(text, str) else None
+
+
+# Firings that are sent together have the same stamp.
+_text = functools.lru_cache(maxsize=64)(json.dumps)
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str) -> Stamp | None:
+    try:
+        return Stamp(*json.loads(text)[: len(Stamp._fields)])
+    except (TypeError, ValueError, LookupError):
+        return None

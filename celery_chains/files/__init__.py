@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from beatstore import loading
+from beatstore.errors import InvalidTrigger
 from beatstore.loading import Loaded
 from celery_chains.files.planning import SOURCE, naming, read_plan, source_of
 
@@ -17,6 +18,8 @@ __all__ = ["SOURCE", "Loaded", "load", "naming", "read_plan", "source_of"]
 
 def load(chains: Chains, path: str | os.PathLike[str]) -> Loaded:
     """Store the file's triggers as made at run time, all or none."""
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InvalidTrigger(f"{path!r:.80} is not the path of a schedule file.")
     with naming(path):
         plan = read_plan(chains._runtime, path, tracked=True)
         return chains._scope.run(lambda tx: loading.load(tx, None, plan))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections import Counter
 from datetime import datetime
@@ -15,7 +14,7 @@ from beatstore import attempts, completions, links, recovery
 from beatstore.completions import Report
 from beatstore.model import Outcome, micros, new_id
 from beatstore.records import Ending
-from beatstore.rows import TERMINATE
+from beatstore.rows import TERMINATE, FiringRow
 from celery_chains.dispatcher import Dispatcher
 from celery_chains.stamps import HEADER
 from celery_chains.worker import gate, tickets
@@ -82,8 +81,8 @@ class InlineWorker:
     def _tracer(self, task: Any) -> Any:
         return build_tracer(task.name, task, app=self.runtime.app, hostname="simulation")
 
-    def _record(self, report: Report) -> None:
-        self.dispatcher.run(functools.partial(completions.record, report=report))
+    def _record(self, report: Report, claimed: FiringRow | None = None) -> None:
+        self.dispatcher.follow_up(self.dispatcher.record(report, claimed)[1])
 
     def finish_one(self) -> bool:
         """End a run whose time is up, or that is asked to stop and would notice."""
@@ -100,5 +99,5 @@ class InlineWorker:
             return False
         self.running.remove(attempt)
         for report in attempt.held_back:
-            self._record(report)
+            self._record(report, attempt.firing)
         return True

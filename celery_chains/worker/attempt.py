@@ -213,7 +213,7 @@ class Attempt:
         limited = self.task.time_limit or (self.request.get("timelimit") or [None])[0] or self.ticket.desk.time_limit
         spooled = self.spool.put(report) if limited else None
         try:
-            counted, tx = self.dispatcher.commit(lambda tx: completions.record(tx, report))
+            counted, tx = self.dispatcher.record(report, None if self.ticket.linked else self.firing)
         except BaseException as error:
             spooled = spooled or self.spool.put(report)
             if not isinstance(error, Exception):

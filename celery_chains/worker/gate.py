@@ -38,8 +38,9 @@ class Gate:
         self.task, self.trace = task, trace
 
     def __call__(self, id: str, args: Any, kwargs: Any, request: Any = None) -> Any:
-        if not request or (ticket := request.get(TICKET)) is None:
+        if not request or (packed := request.get(TICKET)) is None:
             return self.trace(id, args, kwargs, request)
+        ticket = Ticket.unpack(packed)
         # Celery would copy our headers into every message that the task makes from its request.
         request = {name: value for name, value in request.items() if name not in (TICKET, HEADER)}
         dispatcher, spool = _station(runtime_of(self.task.app), ticket, request["hostname"])
@@ -129,6 +130,7 @@ def intercept(app: Any) -> None:
             return attempt.sequel.on_send(usual, name, args, kwargs, options)
         return usual(name, args, kwargs, *more, **options)
 
+    send_task.only_intercepts = True  # type: ignore[attr-defined]
     app.send_task = send_task
     for task in app.tasks.values():
         if "on_replace" not in vars(task):

@@ -47,7 +47,7 @@ class _Ticketed(Request):
         node = self.reception.node
         self.ticket = tickets.issue(node.desk, self.id, self.type, self.message.headers or {}, node.linked)
         if self.ticket is not None:
-            self.request_dict[TICKET] = self.ticket
+            self.request_dict[TICKET] = self.ticket.pack()
             node.watch(self.ticket.stamp)
         else:
             self.request_dict.pop(TICKET, None)
@@ -189,7 +189,8 @@ class Reception:
             self.node.hand_in(tickets.step_failure(ticket, ticket.step_of, ending))
 
     def on_revoked(self, sender: Any, request: Any, terminated: bool, expired: bool, **_: Any) -> None:
-        if not terminated and isinstance(ticket := getattr(request, TICKET, None), Ticket):  # see `terminate`
+        if not terminated and (packed := getattr(request, TICKET, None)):  # see `terminate`
+            ticket = Ticket.unpack(packed)
             reason = recovery.EXPIRED if expired else "It was revoked."
             self.report(ticket, sender, vars(request), completions.REVOKED, Ending(Outcome.CANCELLED, reason))
 

@@ -47,6 +47,16 @@ class Ticket(NamedTuple):
     stamp: Stamp | None  # the delivery is an attempt of a firing
     plain: bool  # or a plain run of a linked task
     step_of: Stamp | None  # and perhaps a step of a canvas that stands in for some other firing
+    linked: bool = False
+
+    def pack(self) -> tuple[Any, ...]:
+        """Plain tuples cross to a pool process several times faster than named ones."""
+        return tuple([tuple(part) if isinstance(part, tuple) else part for part in self])
+
+    @classmethod
+    def unpack(cls, packed: tuple[Any, ...]) -> Ticket:
+        desk, token, stamp, plain, step_of, linked = packed
+        return cls(Desk(*desk), token, stamp and Stamp(*stamp), plain, step_of and Stamp(*step_of), linked)
 
     def report(self, kind: str, id: str, ending: Ending, **more: Any) -> Report:
         attempt, sends = (self.stamp.attempt, self.stamp.sends) if self.stamp else (0, 0)
@@ -59,7 +69,7 @@ def issue(desk: Desk, id: str, task: str, headers: Mapping[str, Any], linked: Co
     if step_of and step_of.follows == id:
         stamp, step_of = stamp or step_of, None
     plain = stamp is None and task in linked and len(id) <= 255
-    return Ticket(desk, new_id(), stamp, plain, step_of) if stamp or plain or step_of else None
+    return Ticket(desk, new_id(), stamp, plain, step_of, task in linked) if stamp or plain or step_of else None
 
 
 def step_failure(ticket: Ticket, step_of: Stamp, ending: Ending) -> Report:

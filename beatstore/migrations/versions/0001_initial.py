@@ -91,6 +91,7 @@ def upgrade() -> None:
         sa.Column("payload", types.text(), nullable=False),
         sa.Column("recover", sa.Boolean(), nullable=False),
         sa.Column("keep_result", sa.Boolean(), nullable=False),
+        sa.Column("alone", sa.Boolean(), nullable=False),
         sa.Column("tracked", sa.Boolean(), nullable=False),
         sa.Column("entry", sa.Integer(), nullable=False),
         sa.Column("state", types.string(16), nullable=False),
