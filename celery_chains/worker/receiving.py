@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -40,17 +41,7 @@ class _Ticketed(Request):
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
-        self.reception.node.deliveries.add(self)
-        self.issue_ticket()
-
-    def issue_ticket(self) -> None:
-        node = self.reception.node
-        self.ticket = tickets.issue(node.desk, self.id, self.type, self.message.headers or {}, node.linked)
-        if self.ticket is not None:
-            self.request_dict[TICKET] = self.ticket.pack()
-            node.watch(self.ticket.stamp)
-        else:
-            self.request_dict.pop(TICKET, None)
+        self.reception.node.issue_ticket(self)
 
     def report(self, kind: str, ending: Ending) -> None:
         if self.ticket is not None:
@@ -121,15 +112,10 @@ class Reception:
             base = symbol_by_name(task.Request)
             if base not in classes:
                 classes[base] = type(base.__name__, (_Ticketed, base), {"reception": self})
-            self._replace(task, "Request", classes[base])
-            self._replace(task, "start_strategy", self._strategy_of(task.start_strategy))
+            self._undo.append(functools.partial(setattr, task, "start_strategy", task.start_strategy))
+            task.start_strategy = functools.partial(self._strategy, task, task.start_strategy, classes[base])
         signals.task_revoked.connect(self.on_revoked)
         signals.task_unknown.connect(self.on_unknown)
-
-    def _replace(self, task: Any, name: str, value: Any) -> None:
-        before = getattr(task, name)
-        self._undo.append(lambda: setattr(task, name, before))
-        setattr(task, name, value)
 
     def uninstall(self) -> None:
         signals.task_revoked.disconnect(self.on_revoked)
@@ -137,22 +123,31 @@ class Reception:
         while self._undo:
             self._undo.pop()()
 
-    def _strategy_of(self, start_strategy: Callable[..., Any]) -> Callable[..., Any]:
-        def start(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-            usual = start_strategy(*args, **kwargs)
+    def _strategy(self, task: Any, start: Callable[..., Any], ticketed: type, *args: Any, **kwargs: Any) -> Any:
+        """A message that the store has no interest in goes through Celery's handler, with none of our code."""
+        node, name, untouched = self.node, task.name, start(*args, **kwargs)
+        own, task.Request = task.Request, ticketed
+        try:
+            with_ticket = start(*args, **kwargs)
+        finally:
+            task.Request = own
 
-            def handle(message: Any, body: Any, ack: Any, reject: Any, *more: Any, **options: Any) -> Any:
-                if HEADER in (message.headers or ()) and self._turns_away(message):
-                    return ack(logging.getLogger("celery_chains"), self.node.worker.consumer.connection_errors)
-                try:
-                    return usual(message, body, ack, reject, *more, **options)
-                except (InvalidTaskError, ContentDisallowed, DecodeError) as error:
-                    self.refuse(message, f"Workers cannot read its message: {error_text(error)}")
-                    raise
+        def handle(message: Any, body: Any, ack: Any, reject: Any, callbacks: Any) -> Any:
+            headers = message.headers or {}
+            if HEADER not in headers:
+                # One that will wait outside Celery's own lists must be known to us, in case it gains a link.
+                waits = headers.get("eta") or task.rate_limit
+                if not (name in node.linked or waits or headers.get("stamps") or TICKET in headers):
+                    return untouched(message, body, ack, reject, callbacks)
+            elif self._turns_away(message):
+                return ack(logging.getLogger("celery_chains"), node.worker.consumer.connection_errors)
+            try:
+                return with_ticket(message, body, ack, reject, callbacks)
+            except (InvalidTaskError, ContentDisallowed, DecodeError) as error:
+                self.refuse(message, f"Workers cannot read its message: {error_text(error)}")
+                raise
 
-            return handle
-
-        return start
+        return handle
 
     def _turns_away(self, message: Any) -> bool:
         """A duplicate that is known for one before Celery has seen it causes no event and displaces no twin."""

@@ -7,6 +7,7 @@ token of the attempt that it is running.
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import shutil
 import tempfile
@@ -26,7 +27,7 @@ class Spool:
     def __init__(self, folder: Path, main_pid: int) -> None:
         self.folder, self.main_pid = folder, main_pid
         self._held_here: set[str] = set()
-        self._marker: int | None = None
+        self._marker: mmap.mmap | None = None
 
     @classmethod
     def create(cls, database: Database) -> Spool:
@@ -90,10 +91,11 @@ class Spool:
 
             # The lock goes when the process does, however it dies. The file is seen only once it is locked.
             descriptor, draft = tempfile.mkstemp(dir=self.folder)
+            os.write(descriptor, bytes(_TOKEN))
             fcntl.lockf(descriptor, fcntl.LOCK_EX)
             os.replace(draft, f"{draft}.held")
-            self._marker = descriptor
-        os.pwrite(self._marker, token.ljust(_TOKEN).encode(), 0)
+            self._marker = mmap.mmap(descriptor, _TOKEN)  # closing either descriptor would drop the lock
+        self._marker[:] = token.ljust(_TOKEN).encode()
 
     def held(self) -> set[str]:
         """In the main process: the tokens of the attempts that some live process of this worker is running."""

@@ -24,12 +24,16 @@ from celery_chains.announcing import log
 from celery_chains.dispatcher import Dispatcher
 from celery_chains.node import Node
 from celery_chains.runtime import runtime_of
-from celery_chains.stamps import Stamp
-from celery_chains.worker import gate
+from celery_chains.worker import gate, tickets
 from celery_chains.worker.spool import Spool
 from celery_chains.worker.tickets import Desk
 
 _STEP = 200
+
+
+def _members(requests: Any) -> list[Any]:
+    """A weak set's, copied in one step, since the main thread changes it meanwhile."""
+    return [request for held in list(requests.data) if (request := held()) is not None]
 
 
 class WorkerNode(Node):
@@ -41,7 +45,7 @@ class WorkerNode(Node):
         self.desk = Desk(self.row.id, str(self.spool.folder), os.getpid(), worker.time_limit)
         gate.stations[self.row.id, os.getpid()] = self.dispatcher, self.spool
         self.linked = frozenset(link.parent for link in self.links)
-        #: Every request that Celery still has, to be given a ticket if its task gains a link meanwhile.
+        #: The requests that Celery still has and that have a ticket, or may need one while they wait.
         self.deliveries: weakref.WeakSet[Any] = weakref.WeakSet()
         self._leftovers = self.spool.left_by_others()
         self._reached: dict[tuple[str, int], int] = {}
@@ -58,9 +62,15 @@ class WorkerNode(Node):
         super().join()
         self._relink(self.dispatcher.read(links.linked_tasks))
 
-    def watch(self, stamp: Stamp | None) -> None:
-        self._watching = True
-        if stamp and stamp.queue:
+    def issue_ticket(self, request: Any) -> None:
+        ticket = tickets.issue(self.desk, request.id, request.type, request.message.headers or {}, self.linked)
+        request.ticket = ticket
+        self.deliveries.add(request)
+        if ticket is None:
+            request.request_dict.pop(tickets.TICKET, None)
+            return
+        request.request_dict[tickets.TICKET], self._watching = ticket.pack(), True
+        if (stamp := ticket.stamp) and stamp.queue:
             lane = stamp.queue, stamp.priority
             self._reached[lane] = max(stamp.taken_at, self._reached.get(lane, 0))
 
@@ -71,14 +81,13 @@ class WorkerNode(Node):
         self.wake()
 
     def _requests(self) -> list[Any]:
-        # Copied in one step, since the main thread changes the set meanwhile.
-        return [request for held in list(self.deliveries.data) if (request := held()) is not None]  # type: ignore[attr-defined]
+        return _members(self.deliveries)
 
     def _relink(self, linked: frozenset[str]) -> None:
         gained, self.linked = linked - self.linked, linked
-        for request in self._requests() if gained else ():
-            if request.type in gained and request.ticket is None and not request.time_start:
-                request.issue_ticket()
+        for request in (*self._requests(), *_members(state.reserved_requests)) if gained else ():
+            if request.type in gained and getattr(request, "ticket", None) is None and not request.time_start:
+                self.issue_ticket(request)
 
     def on_heartbeat(self, tx: Tx) -> None:
         self._relink(links.linked_tasks(tx))
