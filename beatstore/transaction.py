@@ -124,14 +124,21 @@ class Tx:
 
     def select(self, kind: type[R], rest: str, /, lock: str = "", index: str = "", **parameters: Any) -> list[R]:
         """Rows of `kind`, whose table is `t` in `rest`. Only rows read with a `lock` may be saved."""
-        return self._made(kind, self.rows(_select(kind, rest, lock, index, self.dialect), **parameters), lock)
+        return self._made(
+            kind,
+            self.rows(_select(kind.TABLE, shape(kind).select, rest, lock, index, self.dialect), **parameters),
+            lock,
+        )
 
     def lock_each(self, *wanted: tuple[type[Row], str, str, str]) -> list[list[Any]]:
         """For each kind, column, value and further condition: the rows, locked in this order."""
         if self.pipeline is None:
             return [self.find(kind, column, [value], "lock", also) for kind, column, value, also in wanted]
         bound = [
-            self._bind(_select(kind, f"WHERE t.{column} = :one {also}", "lock", "", self.dialect), {"one": value})
+            self._bind(
+                _select(kind.TABLE, shape(kind).select, f"WHERE t.{column} = :one {also}", "lock", "", self.dialect),
+                {"one": value},
+            )
             for kind, column, value, also in wanted
         ]
         found = zip(wanted, self.pipeline.query_each(bound), strict=True)
@@ -240,9 +247,9 @@ class Tx:
 
 
 @functools.lru_cache(maxsize=1024)
-def _select(kind: Any, rest: str, lock: str, index: str, dialect: Dialect) -> str:
-    hint = dialect.using("PRIMARY" if index == "id" else f"{{{kind.TABLE}}}_{index}") if index else ""
-    return f"SELECT {shape(kind).select}, {{now}} FROM {{{kind.TABLE}}} t {hint} {rest} {f'{{{lock}}}' if lock else ''}"
+def _select(table: str, columns: str, rest: str, lock: str, index: str, dialect: Dialect) -> str:
+    hint = dialect.using("PRIMARY" if index == "id" else f"{{{table}}}_{index}") if index else ""
+    return f"SELECT {columns}, {{now}} FROM {{{table}}} t {hint} {rest} {f'{{{lock}}}' if lock else ''}"
 
 
 def chunks(items: Sequence[T], size: int = CHUNK) -> Iterator[Sequence[T]]:

@@ -94,10 +94,12 @@ class _Producer(Producer):
     """Leaves out kombu's retrying, and its copying of a queue only to find that it is declared: half of a send."""
 
     def publish(self, *args: Any, **options: Any) -> Any:
-        return super().publish(*args, **options | {"retry": False})
+        options["retry"] = False
+        return super().publish(*args, **options)
 
     def maybe_declare(self, entity: Any, *args: Any, **options: Any) -> Any:
-        known = entity.can_cache_declaration and hash(entity) in self.channel.connection.client.declared_entities
+        channel: Any = self.channel
+        known = entity.can_cache_declaration and hash(entity) in channel.connection.client.declared_entities
         return False if known else super().maybe_declare(entity, *args, **options)
 
 

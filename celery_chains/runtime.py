@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -69,6 +70,11 @@ class Runtime:
 
             url = store_url()
         return Database(url, self.settings.table_prefix, misfire_threshold=micros(self.settings.misfire_threshold))
+
+
+def fallback_path(schedule_filename: str) -> str:
+    """Where beat keeps the store of an app that names none."""
+    return f"{os.path.abspath(schedule_filename)}.chains.sqlite3"
 
 
 def runtime_of(app: Any) -> Runtime:

@@ -191,5 +191,7 @@ def _described(expression: str, quartz: bool, either: bool) -> str:
     try:
         words: str = get_description(expression, options)
     except FormatException:
+        words = ""
+    if not words or "LW-" in expression.upper():  # which version 1 takes for a range
         return f"At the times of '{expression}'"
     return words.replace(", only on ", ", or on ") if either else words.replace(", or on ", ", only on ")

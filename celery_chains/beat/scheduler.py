@@ -28,7 +28,7 @@ from celery_chains.beat.engine import Engine
 from celery_chains.beat.stock_file import StockFile
 from celery_chains.dispatcher import Dispatcher
 from celery_chains.node import PULSE, Node
-from celery_chains.runtime import runtime_of
+from celery_chains.runtime import fallback_path, runtime_of
 
 _REVIEW_EVERY = 2.0  # seconds between looks at whether the declarations have changed
 _RETRY_REFUSED_EVERY = 30.0
@@ -82,7 +82,7 @@ class Scheduler(beat.Scheduler):
 
     def _choose_store(self) -> None:
         if not decorators.reports(self.runtime):
-            self.runtime.fallback_url = f"sqlite:///{os.path.abspath(self.schedule_filename)}.chains.sqlite3"
+            self.runtime.fallback_url = f"sqlite:///{fallback_path(self.schedule_filename)}"
 
     @property
     def info(self) -> str:

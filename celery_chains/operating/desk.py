@@ -19,7 +19,7 @@ from beatstore.text import masked
 from beatstore.transaction import Tx
 from celery_chains import decorators
 from celery_chains.client import Chains
-from celery_chains.runtime import runtime_of
+from celery_chains.runtime import fallback_path, runtime_of
 from celery_chains.schedules import app_zone
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Desk:
 
     def use_beats_own_file(self) -> None:
         """Beat keeps an untracked app's triggers beside its schedule file. It is never created from here."""
-        path = f"{os.path.abspath(self.app.conf.beat_schedule_filename)}.chains.sqlite3"
+        path = fallback_path(self.app.conf.beat_schedule_filename)
         if not self.reports and os.path.exists(path):
             self.runtime.fallback_url = f"sqlite:///{path}"
 

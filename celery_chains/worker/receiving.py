@@ -108,7 +108,7 @@ class Reception:
     def install(self) -> None:
         app, classes = self.node.runtime.app, {}
         gate.install(app)
-        for task in app.tasks.values():
+        for task in self.node.runtime.tasks.values():
             base = symbol_by_name(task.Request)
             if base not in classes:
                 classes[base] = type(base.__name__, (_Ticketed, base), {"reception": self})
