@@ -13,7 +13,7 @@ import click
 from beatstore import queries, searching
 from beatstore.errors import ChainsError, InvalidSchedule, NotFound
 from beatstore.model import Outcome, State, instant
-from beatstore.rows import BatchRow
+from beatstore.rows import BatchRow, FiringRow
 from beatstore.schedules import zone
 from beatstore.transaction import Tx
 from celery_chains.cli import layouts, terminal
@@ -87,6 +87,8 @@ def show(desk: Desk, name: str, group: str | None, as_json: bool) -> None:
 
     def look(tx: Tx) -> tuple[str, Shape]:
         if row := find(tx, key):
+            if row.is_job and not row.recurring and (firing := tx.get(FiringRow, row.id)):  # its state is "complete"
+                return "job", details.job(desk, tx, firing)
             return "trigger", details.trigger(desk, tx, row) | {"timeline": details.timeline(desk, tx, row.key, row, 5)}
         if run := details.find_run(tx, name) or next(iter(queries.history(tx, 1, trigger=key)), None):
             return "job", details.job(desk, tx, run)

@@ -83,6 +83,10 @@ def missing(tx: Tx, key: Key) -> NotFound:
         return NotFound(f"The trigger {key} is gone. Its last firing, {last[0].id}, ended as {last[0].outcome}.")
     if groups := [group for group in searching.groups(tx) if triggers.find(tx, Key(key.name, group), "")]:
         return NotFound(f"There is no trigger {key}. That name is in the group {', '.join(groups)}: give the group.")
+    if ran := queries.history(tx, 1, task=key.name):
+        return NotFound(
+            f"There is no trigger {key}. It is a task, whose last run, {ran[0].id}, ended as {ran[0].outcome}."
+        )
     alike = searching.browse(tx, 3, text=key.name).rows
     hint = f" Did you mean {' or '.join(str(row.key) for row in alike)}?" if alike else ""
     if not alike and "scheduler" not in surveys.live_counts(tx):

@@ -28,6 +28,8 @@ from celery_chains.operating.desk import Desk
 OVERDUE = 5 * SECOND
 START_BEAT = "Start a scheduler: celery -A YOUR_APP beat -S celery_chains.Scheduler"
 _MOST_ANCESTORS = 50
+_MOST_STEPS = 50
+_WENT_WRONG = (Outcome.FAILED, Outcome.LOST, Outcome.NOT_EXECUTED)
 
 
 @dataclass
@@ -186,7 +188,8 @@ class _Explainer:
             since = self.at(row.claimed_at or row.started_at or self.tx.now)
             self.say(f"{subject} has been running on {node.name if node else 'a worker'} since {since}.")
             if node is None or not surveys.is_live(node, self.tx.now):
-                self.say("That worker has gone silent. Another node will recover the firing or end it as lost.")
+                fix = None if surveys.live_counts(self.tx) else "No node is alive to do that: start a worker or beat."
+                self.say("That worker has gone silent. Another node will recover the firing or end it as lost.", fix)
             if row.cancel:
                 self.say("It has been asked to stop.", "If it ignores that, cancel it with terminate.")
         elif row.state == SENT:
@@ -197,6 +200,12 @@ class _Explainer:
                 self.say("A worker serves that queue, so it is waiting behind other tasks.")
         elif row.state != PENDING:
             self.say(f"{subject} was replaced by other Celery tasks, and ends when they do.")
+        elif row.refusals and (row.send_at or 0) > self.tx.now:
+            self.say(
+                f"{subject} was turned away by a worker, and is sent again at {self.at(row.send_at or 0)}. "
+                f"{self.desk.error(row.reason) or ''}".strip(),
+                "Mend the cause, and restart the workers.",
+            )
         elif row.attempt > 1 and (row.send_at or 0) > self.tx.now:
             self.say(f"{subject} waits for attempt {row.attempt}, due at {self.at(row.send_at or 0)}.")
         else:
@@ -209,14 +218,33 @@ class _Explainer:
         fix = None
         if row.outcome == Outcome.DISCARDED and (parent := records.latest(self.tx, row.parent_id or "")):
             fix = None if parent.outcome == Outcome.SUCCEEDED else "Retry the step above it that did not succeed."
-        elif row.outcome in (Outcome.FAILED, Outcome.LOST, Outcome.NOT_EXECUTED):
+        elif row.outcome in _WENT_WRONG:
             fix = f"Mend the cause, then retry {row.id}."
         self.say(f"{subject} ended as {row.outcome} at {self.at(row.finished_at)}. {reason or ''}".strip(), fix)
+
+    def broken_step(self, top: RecordRow) -> RecordRow | None:
+        """The nearest step below that went wrong. A retry is a later sibling with the same call, and stands for it."""
+        steps = [top]
+        for step in steps:
+            if len(steps) > _MOST_STEPS:
+                break
+            below = sorted(surveys.records_below(self.tx, step.id, _MOST_STEPS), key=lambda each: each.seq)
+            latest = {(each.task, each.message): each for each in below}.values()
+            if broken := next((each for each in latest if each.outcome in _WENT_WRONG), None):
+                return broken
+            steps += latest
+        return None
 
     def lately(self, row: TriggerRow) -> None:
         last = next(iter(queries.history(self.tx, 1, trigger=row.key)), None)
         if last and last.outcome not in (Outcome.SUCCEEDED, Outcome.SENT):
             self.record(last, "Its last firing")
+        elif last and (step := self.broken_step(last)):
+            reason = self.desk.error(step.reason) or ""
+            self.say(
+                f"After its last firing, the step {words.label(step)} ended as {step.outcome}. {reason}".strip(),
+                f"Look at the graph of that step, {step.id}, and retry it once the cause is mended.",
+            )
         for each in queries.misfires(self.tx, 1, trigger=row.key):
             if last is None or each.recorded_at >= (last.scheduled_at or 0):
                 cause = "an earlier firing was unfinished" if each.reason == "overlap" else "it was not fired in time"

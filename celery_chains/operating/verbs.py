@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from beatstore import queries
 from beatstore.errors import InvalidTrigger, NotFound
 from beatstore.model import DEFAULT_GROUP, Key, State
 from beatstore.rows import LIVE_ENTRY, TriggerRow
@@ -90,7 +91,13 @@ def cancel(desk: Desk, id: str, terminate: bool) -> Shape:
 
 
 def retry(desk: Desk, id: str) -> Shape:
-    job = desk.chains.retry(id)
+    try:
+        job = desk.chains.retry(id)
+    except NotFound:
+        if last := desk.read(lambda tx: queries.history(tx, 1, trigger=Key(id)) or queries.history(tx, 1, task=id)):
+            ending = f"Its last firing, {last[0].id}, ended as {last[0].outcome}."
+            raise NotFound(f"{id} is a name, and retry takes the id of a job or firing. {ending}") from None
+        raise
     return _done(True, f"Retrying {id} as the new job {job.id}.", id=job.id)
 
 

@@ -227,3 +227,53 @@ def test_doctor_of_an_app_that_has_only_changed_its_scheduler():
             "queues": "No live worker serves the queue unserved.",
             "tasks": "No live worker knows the task helo.",
         }
+
+
+def test_a_trigger_names_the_step_that_broke_its_last_chain_until_that_is_mended(shop, cli):
+    disk = []
+
+    @shop.app.task(name="compress", shared=False)
+    def compress():
+        return disk[0]
+
+    sim, chains = shop.start()
+    chains.add_link(shop.ok, compress)
+    chains.schedule(Trigger("nightly", shop.ok, schedule=60))
+    sim.advance(61)
+    failed = next(chains.history(outcome="failed"))
+    said = why(cli, "nightly")
+    assert "the step compress ended as failed. IndexError" in said
+    assert failed.id in said
+    assert f"last run, {failed.id}, ended as failed" in cli("show", "compress", code=1)
+    assert f"Its last firing, {failed.id}, ended as failed" in cli("retry", "compress", code=1)
+    assert "retry takes the id" in cli("retry", "nightly", code=1)
+
+    disk.append("space")
+    cli("retry", failed.id)
+    sim.advance(1)
+    assert "compress" not in why(cli, "nightly")
+
+
+@on_sqlite
+def test_a_firing_that_a_worker_turned_away_does_not_blame_the_broker(shop, cli):
+    sim, chains = shop.start()
+    join(shop, "scheduler")
+    job = chains.enqueue("unknown")
+    sim.advance(10)
+    said = why(cli, job.id)
+    assert "turned away by a worker" in said
+    assert "do not know the task unknown" in said
+    assert "broker" not in said
+    assert cli.json("show", job.id)["status"] == "queued"
+
+
+@on_sqlite
+def test_a_silent_worker_needs_a_live_node_to_be_noticed(shop, cli):
+    sim, chains = shop.start()
+    sim.takes(shop.ok, 600)
+    job = chains.enqueue(shop.ok)
+    sim.advance(1)
+    chains._runtime.database.run(lambda tx: tx.execute("DELETE FROM {nodes}"))
+    assert "No node is alive" in why(cli, job.id)
+    join(shop, "scheduler")
+    assert why(cli, job.id).endswith("end it as lost.")
