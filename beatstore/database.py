@@ -123,8 +123,8 @@ class Database:
             )
         except (ImportError, sa.exc.NoSuchModuleError) as error:
             raise InvalidSettings(
-                f"The driver for {self.label} is missing ({error}). Install celery-chains[{dialect.extra}], "
-                "or name a driver that you have in chains_store_url."
+                f"The driver for {self.label} is missing ({error}). Install celery-chains with its {dialect.extra} "
+                "extra, or name a driver that you have in chains_store_url."
             ) from None
 
         @sa.event.listens_for(engine, "connect")

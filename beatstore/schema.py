@@ -8,23 +8,6 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 REVISION = "0001"
-TABLES = [
-    "triggers",
-    "firings",
-    "history",
-    "misfires",
-    "batches",
-    "links",
-    "exclusives",
-    "declarations",
-    "nodes",
-    "node_declarations",
-    "queues",
-    "calendars",
-    "paused_groups",
-    "meta",
-    "version",
-]
 
 
 class Types:

@@ -21,7 +21,24 @@ from typing import Any, NamedTuple, TypeVar
 
 from beatstore.dialects import Dialect
 from beatstore.rows import Row
-from beatstore.schema import TABLES
+
+TABLES = [
+    "triggers",
+    "firings",
+    "history",
+    "misfires",
+    "batches",
+    "links",
+    "exclusives",
+    "declarations",
+    "nodes",
+    "node_declarations",
+    "queues",
+    "calendars",
+    "paused_groups",
+    "meta",
+    "version",
+]
 
 R = TypeVar("R", bound=Row)
 

@@ -20,9 +20,9 @@ from urllib.request import urlopen
 import psutil
 import sqlalchemy as sa
 
-from beatstore import schema
 from beatstore.database import Database
 from beatstore.schedules import Cron
+from beatstore.sql import TABLES
 from celery_chains.operating.requests import cursor_at
 
 TARGET_MS = 300
@@ -179,7 +179,7 @@ def main(url, rows="1000000"):
     finally:
         database.close()
         with engine.connect() as connection:
-            connection.exec_driver_sql(f"DROP TABLE IF EXISTS {', '.join(prefix + table for table in schema.TABLES)}")
+            connection.exec_driver_sql(f"DROP TABLE IF EXISTS {', '.join(prefix + table for table in TABLES)}")
     worst = max(medians, key=medians.get)
     print(f"{len(medians)} addresses. Slowest median: {medians[worst]:.0f} ms, for {worst}")
     print(f"Load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")

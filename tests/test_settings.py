@@ -28,7 +28,7 @@ def test_making_a_client_opens_and_finalizes_nothing(app):
         ({}, "chains_store_url is not set"),
         ({"chains_store_url": "hunter2"}, "not a database URL"),
         ({"chains_store_url": "postgresql://me:hunter2@x@localhost/db"}, "%40"),
-        ({"chains_store_url": "postgresql+pg8000://me:hunter2@localhost/db"}, r"celery-chains\[postgres\]"),
+        ({"chains_store_url": "postgresql+pg8000://me:hunter2@localhost/db"}, "postgres extra"),
         ({"chains_store_url": "postgresql+asyncpg://me:hunter2@localhost/db"}, "async driver"),
         ({"chains_store_url": "redis://:hunter2@localhost"}, "postgresql, mysql"),
         ({"chains_store_url": "sqlite://"}, "in-memory"),
@@ -89,4 +89,12 @@ def test_every_export_exists_and_importing_the_package_loads_none():
     assert sorted(celery_chains.__all__) == sorted(celery_chains._HOMES)
     assert all(getattr(celery_chains, name) for name in celery_chains.__all__)
     code = "import sys, celery_chains; print({'beatstore', 'pydantic', 'sqlalchemy', 'celery'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_declaring_an_app_loads_no_database_library():
+    code = (
+        "import sys, celery; from celery_chains import Chains, Cron, scheduled; app = celery.Celery(); Chains(app); "
+        "scheduled(Cron('0 2 * * *'))(app.task(print)); print({'sqlalchemy', 'alembic'} & sys.modules.keys())"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

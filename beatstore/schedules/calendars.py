@@ -275,9 +275,7 @@ def _holidays(code: str, year: int) -> frozenset[int]:
     try:
         from holidays import country_holidays
     except ImportError:
-        raise InvalidSchedule(
-            "country: public holidays need the holidays package: pip install 'celery-chains[holidays]'."
-        ) from None
+        raise InvalidSchedule("country: public holidays need the holidays package: pip install holidays.") from None
     country, _, region = code.partition("-")
     try:
         return frozenset(map(day_of, country_holidays(country, subdiv=region or None, years=year)))

@@ -5,7 +5,7 @@ import pytest
 import sqlalchemy as sa
 from alembic.script import ScriptDirectory
 
-from beatstore import migrations, schema, versions
+from beatstore import migrations, schema, sql, versions
 from beatstore.database import Database
 from beatstore.errors import SchemaMismatch
 from celery_chains import Key, Trigger
@@ -15,7 +15,7 @@ from tests.support.stores import new_store
 def described(database):
     inspector, prefix = sa.inspect(database.engine), database.context.prefix
     tables = {}
-    for name in schema.TABLES:
+    for name in sql.TABLES:
         columns = inspector.get_columns(prefix + name)
         tables[name] = (
             {column["name"]: (repr(column["type"]), column["nullable"]) for column in columns},
