@@ -46,6 +46,7 @@ class Faults:
         self.done = Counter()
         self.exits = []  # nodes that ended unasked, or did not when asked
         self.celery_crashes = 0  # such workers, where the traceback has no line of ours
+        self.celery_hangs = 0
         self._lost_after = cluster.settings["chains_lost_after"]
         self._stopping = set()
         self._healing = {}  # by process: when, and how
@@ -113,7 +114,11 @@ class Faults:
     def _stop(self, node, number):
         def start_again():
             self._stopping.remove(node)
-            if node.alive:
+            logs = node.latest_logs()
+            # Celery's handler for SIGQUIT says the first of these when it begins, and the second when it ends.
+            if node.alive and "Hitting Ctrl+C" in logs and "Cold shutdown" not in logs:
+                self.celery_hangs += 1
+            elif node.alive:
                 self.exits.append(f"{node.name} outlived {number.name} by {_TIME_TO_STOP} s:\n{node.logs()[-1500:]}")
             node.restart()
 

@@ -135,6 +135,7 @@ def run(broker, seed, firings, faults, *, database="postgres", kinds=DECK, keep=
         say("draining")
         audit = drain(cluster, injector.tend, follower)
         audit.seen["workers that crashed inside Celery, and were started again"] = injector.celery_crashes
+        audit.seen["workers that hung in Celery's cold shutdown, and were killed"] = injector.celery_hangs
         if keep and audit.damage[STUCK]:
             cluster.journal.note(event="unfinished", firings=list(cluster.chains.running(include_queued=True)))
         return Result(audit, injector.done, injector.exits, time.monotonic() - began, finished)
