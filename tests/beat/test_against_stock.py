@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 import itertools
 import json
 from datetime import UTC, datetime, timedelta
@@ -136,7 +137,8 @@ def test_odd_entries(world, oddity, tracked):
         return world.app({"odd": ODDITIES[oddity]()}, tasks=["shop.ok"], tracked=tracked)
 
     sent = compare(world, build, 300, T0 + timedelta(seconds=7))
-    assert all(message.headers["celery_beat_task"] for message in sent)
+    marks_them = "celery_beat_task" in inspect.getsource(STOCK.apply_async)  # which Celery 5.5 does not
+    assert all(message.headers.get("celery_beat_task", False) is marks_them for message in sent)
 
 
 @pytest.mark.parametrize("zone", ["Asia/Tokyo", ZoneInfo("America/Sao_Paulo")])

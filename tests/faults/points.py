@@ -92,6 +92,8 @@ def _crash_if_armed(name, firings):
 
 
 def _claim_again(real, tx, id, *args, **kwargs):
+    if claimed := real(tx, id, *args, **kwargs):
+        return claimed
     tx.execute("UPDATE {firings} SET state = 'sent' WHERE id = :id AND state = 'running'", id=id)
     return real(tx, id, *args, **kwargs)
 
