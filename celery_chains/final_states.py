@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+import celery
 from celery import states
 from celery.exceptions import TaskError, TaskRevokedError
 
@@ -23,6 +24,8 @@ from celery_chains.runtime import Runtime
 BY_A_STEP = "A step of its replacement ended it."
 NO_RETRY = "The task raised Retry, but sent no retry."
 NOT_REQUEUED = "The task asked for a requeue, which a plain run gets only with acks_late"
+REJECTED = "The task rejected its message"
+_UNSEEN = (BY_A_STEP, NO_RETRY, NOT_REQUEUED, *([REJECTED] if celery.VERSION < (5, 7) else []))
 
 _STATES: dict[str, str] = {
     Outcome.CANCELLED: states.REVOKED,
@@ -33,7 +36,7 @@ _STATES: dict[str, str] = {
 
 
 def state_of(record: RecordRow) -> str | None:
-    if record.outcome == Outcome.FAILED and (record.reason or "").startswith((BY_A_STEP, NO_RETRY, NOT_REQUEUED)):
+    if record.outcome == Outcome.FAILED and (record.reason or "").startswith(_UNSEEN):
         return states.FAILURE
     return _STATES.get(record.outcome)
 

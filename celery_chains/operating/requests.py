@@ -191,8 +191,8 @@ class Fields(Request):
     calendar: Annotated[Any, _optional(_calendar)] = None
     jitter: Seconds = None
     fire_priority: int = Field(default=5, ge=-(2**31), lt=2**31)
-    overlap: Annotated[Overlap, BeforeValidator(Overlap)] = Overlap.ALLOW_ALL
-    misfire: Annotated[Misfire, BeforeValidator(Misfire)] = Misfire.FIRE_ONCE
+    overlap: Annotated[Overlap, BeforeValidator(lambda value: Overlap(value))] = Overlap.ALLOW_ALL
+    misfire: Annotated[Misfire, BeforeValidator(lambda value: Misfire(value))] = Misfire.FIRE_ONCE
     exclusive: bool | Name = Field(default=False, union_mode="left_to_right")
     recover: bool = False
     after: Name | None = None

@@ -15,12 +15,11 @@ from beatstore.records import Ending
 from beatstore.text import as_reason, error_text
 from celery_chains import codec
 from celery_chains.context import Cancelled
-from celery_chains.final_states import NO_RETRY, NOT_REQUEUED
+from celery_chains.final_states import NO_RETRY, NOT_REQUEUED, REJECTED
 from celery_chains.messages import Call, plain_options
 from celery_chains.stamps import HEADER
 from celery_chains.worker.tickets import TICKET
 
-_REJECTED = "The task rejected its message"
 _NOT_OPTIONS = ("task_id", "producer", "connection", "router", "result_cls", "task_type", "eta", "countdown")
 
 
@@ -37,7 +36,7 @@ def ending_of(state: str, value: Any) -> Ending:
         name = "Cancelled" if isinstance(value, Cancelled) else "Ignore"
         return Ending(Outcome.CANCELLED, as_reason(f"The task raised {name}: {value}".removesuffix(": ")))
     if state == states.REJECTED:
-        return Ending(Outcome.FAILED, as_reason(f"{NOT_REQUEUED if value.requeue else _REJECTED}: {value.reason}"))
+        return Ending(Outcome.FAILED, as_reason(f"{NOT_REQUEUED if value.requeue else REJECTED}: {value.reason}"))
     if state == states.RETRY:
         return Ending(Outcome.FAILED, NO_RETRY)
     return Ending(Outcome.FAILED, error_text(getattr(value, "exc", None) or value))

@@ -84,9 +84,9 @@ def test_a_refusal_names_its_field(arguments):
         Calendar(**arguments)
 
 
-def test_a_country_without_the_holidays_package_names_the_extra(monkeypatch):
+def test_a_country_without_the_holidays_package_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "holidays", None)
-    with pytest.raises(InvalidSchedule, match=r"celery-chains\[holidays\]"):
+    with pytest.raises(InvalidSchedule, match="pip install holidays"):
         Calendar(country="IS")
 
 
