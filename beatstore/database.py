@@ -23,7 +23,7 @@ T = TypeVar("T")
 _TRIES = 12
 
 
-class _Cursor:
+class CursorChannel:
     """Our statements go straight to the driver: they are compiled already, and a firing is mostly statements."""
 
     def __init__(self, cursor: Any, paramstyle: str) -> None:
@@ -132,7 +132,7 @@ class Database:
             record.info["begin"] = dialect.prepare(connection)
             if not durable:
                 connection.execute("PRAGMA synchronous = OFF")
-            record.info["channel"] = dialect.pipeline(connection, record.info["begin"]) or _Cursor(
+            record.info["channel"] = dialect.pipeline(connection, record.info["begin"]) or CursorChannel(
                 connection.cursor(), engine.dialect.paramstyle
             )
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from beatstore.borrowed import Loan
-from beatstore.database import build_url
-from beatstore.dialects import Values
+from beatstore.database import CursorChannel, build_url
 from beatstore.errors import InvalidSettings
 
 T = TypeVar("T")
@@ -54,25 +53,12 @@ def store_url() -> str:
     )
 
 
-class _DjangoLoan:
-    paramstyle = "format"
-
+class _DjangoLoan(CursorChannel):
     def __init__(self, connection: Any, cursor: Any) -> None:
-        self.cursor = cursor
+        super().__init__(cursor, "format")
         self.dialect_name: str = connection.vendor
         self.label = f"Django's database {connection.alias!r} ({connection.settings_dict['NAME']})"
         self.memo = _memos.setdefault(connection, {}).setdefault(connection.settings_dict["NAME"], {})
-
-    def query(self, sql: str, parameters: Sequence[Any]) -> Sequence[Any]:
-        self.cursor.execute(sql, parameters)
-        return self.cursor.fetchall()  # type: ignore[no-any-return]
-
-    def execute(self, sql: str, parameters: Values) -> int:
-        if len(parameters) == 1:
-            self.cursor.execute(sql, parameters[0])
-        else:
-            self.cursor.executemany(sql, parameters)
-        return int(self.cursor.rowcount)
 
     def aside(self, blocking: Callable[[], T]) -> T:
         return blocking()

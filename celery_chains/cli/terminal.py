@@ -89,8 +89,10 @@ def as_json_array(items: Iterable[Any]) -> None:
 @contextlib.contextmanager
 def working(what: str) -> Iterator[None]:
     """On a terminal, shows on stderr that work is going on, and for how long."""
+    if not sys.stderr.isatty():
+        yield
+        return
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    quiet = not sys.stderr.isatty()
-    with Progress(*columns, console=_console(True), transient=True, redirect_stdout=False, disable=quiet) as progress:
+    with Progress(*columns, console=_console(True), transient=True, redirect_stdout=False) as progress:
         progress.add_task(one_line(what), total=None)
         yield
