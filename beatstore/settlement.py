@@ -73,6 +73,8 @@ class Settlement:
             self._not_executed(record, trigger)
             return
         fires_again = trigger is not None and self._carry_on(trigger, record)
+        if ended.trigger_id and trigger is None and record.outcome == Outcome.LOST:
+            fires_again = bool(firing.unfinished(tx, [ended.trigger_id])[ended.trigger_id])
         if ended.trigger_id and (trigger is None or trigger.has_children):
             self._parents[ended.trigger_id] = (record, fires_again)
         if ended.batch_id:

@@ -425,3 +425,20 @@ def test_a_dead_attempt_is_recovered_three_times(shop, how, deaths, outcome):
     sim.advance(1)
     assert (job.wait(0).outcome, job.wait(0).attempts) == (outcome, 4)
     assert shop.names == (["work", "ok"] if outcome == "succeeded" else [])
+
+
+def test_a_removed_parents_other_firing_settles_what_a_lost_one_could_not(shop):
+    def retries_once(task):
+        if len(shop.runs) == 1:
+            raise task.retry(countdown=20)
+
+    task = shop.task("parent", retries_once)
+    sim, chains = shop.start()
+    chains.schedule(Trigger("parent", task, schedule=Every(10, count=2)), Trigger("child", shop.ok, after="parent"))
+    sim.advance(15)
+    sim.takes(task, 30)
+    sim.advance(10)
+    chains.remove("parent")
+    sim.lose_next(task)
+    sim.advance(30)
+    assert (shop.outcomes(task=task), shop.starts()) == (["lost", "succeeded"], [50])
