@@ -15,7 +15,9 @@ from celery_chains import Every, State, Trigger
 
 def store_ours(rig, count, due):
     every = Every(INTERVAL)
-    rig.chains.schedule(*(Trigger(name, rig.mark, schedule=every, start_at=at) for name, at in due_times(count, due)))
+    # The warm-up triggers go by themselves, or their start would be past by the time that they are stored.
+    for times in (due_times(0, due), due_times(count, due, warm_up=0)):
+        rig.chains.schedule(*(Trigger(name, rig.mark, schedule=every, start_at=at) for name, at in times))
 
 
 def store_redbeat(rig, count, due, warm_up=WARM_UP):
