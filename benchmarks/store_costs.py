@@ -114,9 +114,7 @@ def _survey(rig, driver, result, when, window):
 @contextmanager
 def _plans(rig):
     """The plans that the store's own connection really runs, cached ones included. A line for each statement."""
-    pooled = rig.database.engine.raw_connection()
-    connection, lines = pooled.driver_connection, []
-    pooled.close()  # the pool hands the same one out next
+    connection, lines = rig.database.spare[0].driver_connection, []
 
     def note(notice):
         text = notice.message_primary
