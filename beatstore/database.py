@@ -154,7 +154,7 @@ class Database:
             connection.close()
         self.engine.dispose()
 
-    def run(self, work: Callable[[Tx], T], *, atomic: bool = True, tries: int = _TRIES) -> tuple[T, Tx]:
+    def run(self, work: Callable[[Tx], T], *, atomic: bool = True) -> tuple[T, Tx]:
         """Do `work` and commit. After a deadlock it is done again whole, so it must build its own rows.
 
         With `atomic=False` each statement commits by itself, which saves two round trips.
@@ -165,19 +165,19 @@ class Database:
             with self.connect(atomic=atomic) as tx:
                 return work(tx), tx
 
-        return self._retrying(once, tries)
+        return self._retrying(once)
 
     def read(self, work: Callable[[Tx], T]) -> T:
         return self.run(work, atomic=False)[0]
 
-    def _retrying(self, once: Callable[[], T], tries: int = _TRIES) -> T:
+    def _retrying(self, once: Callable[[], T]) -> T:
         tried = 0
         while True:
             try:
                 return once()
             except _Again as again:
                 tried += 1
-                if tried >= min(again.tries, tries):
+                if tried >= again.tries:
                     raise StoreUnavailable(*again.args) from None
                 time.sleep(random.uniform(0, min(0.002 * 2**tried, 0.25)))
 

@@ -9,7 +9,7 @@ from beatstore import records
 from beatstore.errors import InvalidTrigger, ParentNotFound
 from beatstore.model import Key, Outcome
 from beatstore.rows import AWAITING, BATCH, JOB, KEY, BatchRow, FiringRow, RecordRow, TriggerRow
-from beatstore.settlement import Settlement
+from beatstore.settlement import AWAITING_ONLY, Settlement
 from beatstore.transaction import Tx
 
 #: The parent name of a continuation whose batch, if unknown, counts as finished and empty.
@@ -108,7 +108,7 @@ def refuse_cycles(tx: Tx, parents: Sequence[tuple[TriggerRow, Parent]], replaced
     names = {child.id: child.key for child, _ in parents}
     above = {parent.id for _, parent in parents} if replaced else set()
     while above := above - graph.keys():
-        waiting = tx.find(TriggerRow, "id", above, "lock", "AND t.stage = 'awaiting'")
+        waiting = tx.find(TriggerRow, "id", above, "lock", AWAITING_ONLY)
         graph |= {row.id: str(row.parent_id) for row in waiting}
         names |= {row.id: row.key for row in waiting}
         above = {str(row.parent_id) for row in waiting}

@@ -7,7 +7,7 @@ from beatstore.completions import Report
 from beatstore.model import SECOND, Outcome
 from beatstore.records import Ending
 from beatstore.rows import TriggerRow
-from beatstore.settlement import Settlement
+from beatstore.settlement import AWAITING_ONLY, Settlement
 from beatstore.transaction import Tx
 
 EXPIRED = "It expired before it started."
@@ -91,7 +91,7 @@ def vanished_parents(tx: Tx, after: str, limit: int) -> tuple[set[str], str]:
 
 def treat_as_removed(tx: Tx, parent_ids: set[str]) -> None:
     # The children are locked before the second look, since a retry may bring back parent and child together.
-    children = tx.find(TriggerRow, "parent_id", parent_ids, "lock", "AND t.stage = 'awaiting'")
+    children = tx.find(TriggerRow, "parent_id", parent_ids, "lock", AWAITING_ONLY)
     names = {str(child.parent_id): child.parent_name or child.parent_id for child in children}
     with Settlement(tx) as settlement:
         for id in _vanished(tx, sorted(names)) if names else ():
