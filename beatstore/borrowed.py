@@ -164,12 +164,12 @@ def _join_mysql(database: Database, loan: Loan, writes: bool) -> Tx | None:
 
 def _join_sqlite(database: Database, loan: Loan, writes: bool) -> Tx | None:
     tx = Tx(loan, database.context)
-    if not SQLite.same_file(tx.rows("PRAGMA database_list")[0][2], database.url.database or ""):
+    if not SQLite.same_file(tx.rows("PRAGMA database_list")[0][2], database.address.file or ""):
         return None
     if writes or versions.found_version(tx) is None:
         _take_write_lock(tx)
     # The caller may hold SQLite's one write lock, so no connection of ours could build the tables.
-    versions.check(versions.found_version(tx) or versions.create(tx, database.engine.dialect), database.label)
+    versions.check(versions.found_version(tx) or versions.create(tx), database.label)
     return Tx(loan, database.context)  # whose clock is read after the wait for the lock
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from beatstore.dialects import LOCK_WAIT
+from beatstore.pool import Pool
 
 if TYPE_CHECKING:
     from beatstore.database import Database
@@ -54,9 +55,8 @@ def _in_child() -> None:
     _forking.clear()
     _using_sqlite.clear()
     for database in list(databases):
-        _inherited.extend([database.engine.pool, *database.spare])  # collecting them would say goodbye for the parent
-        database.spare.clear()
-        database.engine.dispose(close=False)
+        _inherited.append(database.pool)  # collecting its connections would say goodbye for the parent
+        database.pool = Pool(database.address, database.pool.durable)
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
-
-REVISION = "0001"
 
 
 class Types:
@@ -172,3 +171,12 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
     table("meta", dict(id=digest), dict(content=name), {})
     # fmt: on
     return meta
+
+
+def statements(prefix: str, backend: str) -> Iterator[str]:
+    """What builds the tables and their indexes."""
+    dialect = sa.URL.create(backend).get_dialect()()
+    for table in metadata(prefix, dialect).tables.values():
+        yield str(sa.schema.CreateTable(table, if_not_exists=True).compile(dialect=dialect))
+        for index in table.indexes:
+            yield str(sa.schema.CreateIndex(index, if_not_exists=not Types(dialect).mysql).compile(dialect=dialect))

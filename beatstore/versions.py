@@ -8,9 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import sqlalchemy as sa
-
-from beatstore import schema
 from beatstore.errors import SchemaMismatch, StoreUnavailable
 from beatstore.model import new_id
 from beatstore.transaction import Tx
@@ -18,6 +15,7 @@ from beatstore.transaction import Tx
 if TYPE_CHECKING:
     from beatstore.database import Database
 
+REVISION = "0001"
 _DUPLICATE_INDEX = 1061  # MySQL has no CREATE INDEX IF NOT EXISTS
 
 
@@ -36,9 +34,9 @@ def identity(tx: Tx) -> str | None:
 
 def check(version: str, where: str) -> None:
     """A newer schema is fine: migrations only add, so that this release runs on during a rolling upgrade."""
-    if not (version.isdecimal() and int(version) >= int(schema.REVISION)):
+    if not (version.isdecimal() and int(version) >= int(REVISION)):
         raise SchemaMismatch(
-            f"The store at {where} has schema version {version}, and this release needs {schema.REVISION}. "
+            f"The store at {where} has schema version {version}, and this release needs {REVISION}. "
             "Run: celery -A YOUR_APP chains migrate"
         )
 
@@ -48,7 +46,7 @@ def ensure(database: Database) -> str:
         version = found_version(tx)
     if version is None:
         with database.connect(patient=True) as tx, _schema_lock(tx):
-            version = found_version(tx) or create(tx, database.engine.dialect)
+            version = found_version(tx) or create(tx)
     check(version, database.label)
     with database.connect(atomic=False) as tx:
         return str(identity(tx))
@@ -71,41 +69,42 @@ def _schema_lock(tx: Tx) -> Iterator[None]:
     tx.rows(f"SELECT RELEASE_LOCK('beatstore {number}')")
 
 
-def create(tx: Tx, dialect: sa.Dialect) -> str:
+def create(tx: Tx) -> str:
     """MySQL commits each step by itself, so every step can be repeated and the version is written last."""
-    for table in schema.metadata(tx.context.prefix, dialect).tables.values():
-        tx.execute(str(sa.schema.CreateTable(table, if_not_exists=True).compile(dialect=dialect)))
-        for index in table.indexes:
-            statement = sa.schema.CreateIndex(index, if_not_exists=tx.dialect.name != "mysql")
-            try:
-                tx.execute(str(statement.compile(dialect=dialect)))
-            except Exception as error:
-                if error.args[:1] != (_DUPLICATE_INDEX,):
-                    raise
+    from beatstore import schema
+
+    mariadb = tx.dialect.name == "mysql" and "mariadb" in tx.value("SELECT VERSION()").lower()
+    for statement in schema.statements(tx.context.prefix, "mariadb" if mariadb else tx.dialect.name):
+        try:
+            tx.execute(statement)
+        except Exception as error:
+            if error.args[:1] != (_DUPLICATE_INDEX,):
+                raise
     if identity(tx) is None:
         tx.execute("INSERT INTO {meta} (id, content) VALUES ('identity', :name)", name=new_id())
     tx.execute("CREATE TABLE IF NOT EXISTS {version} (version_num VARCHAR(32) NOT NULL PRIMARY KEY)")
-    tx.execute("INSERT INTO {version} (version_num) VALUES (:version)", version=schema.REVISION)
-    return schema.REVISION
+    tx.execute("INSERT INTO {version} (version_num) VALUES (:version)", version=REVISION)
+    return REVISION
 
 
 def migrate(database: Database) -> str:
     """Bring the store to this release's schema, and return its version."""
     with database.connect(atomic=False) as tx:
         version = found_version(tx)
-    if version is None or (version.isdecimal() and int(version) >= int(schema.REVISION)):
+    if version is None or (version.isdecimal() and int(version) >= int(REVISION)):
         database.open()
-        return version or schema.REVISION
+        return version or REVISION
     replay_migrations(database)
-    return schema.REVISION
+    return REVISION
 
 
 def replay_migrations(database: Database) -> None:
+    import sqlalchemy as sa
     from alembic import command, config, util
 
     settings = config.Config()
     settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    engine = sa.create_engine(database.url, poolclass=sa.NullPool)
+    engine = sa.create_engine(database.address.url, poolclass=sa.NullPool)
     try:
         with engine.begin() as connection:
             settings.attributes.update(connection=connection, prefix=database.context.prefix)

@@ -1,6 +1,7 @@
 """Measure celery-chains beside its peers. Exits with 1 if a target is missed, and with 2 if a row fails."""
 
 import argparse
+import compileall
 import math
 import os
 import signal
@@ -65,6 +66,8 @@ def main():
         if variable.startswith(("CELERY_", "CHAINS_")) and not variable.startswith("CHAINS_TEST_"):
             del os.environ[variable]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    for package in ("beatstore", "celery_chains", "benchmarks"):  # as pip has done for the peers
+        compileall.compile_dir(ROOT / package, quiet=1)
     suites = SUITES if "all" in options.suite else options.suite or ([] if options.rows else ["main"])
     names = list(dict.fromkeys([*options.rows, *(name for name, row in ROWS.items() if row.suite in suites)]))
     hardware, measured = machine.describe(), {}

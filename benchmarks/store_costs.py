@@ -114,7 +114,7 @@ def _survey(rig, driver, result, when, window):
 @contextmanager
 def _plans(rig):
     """The plans that the store's own connection really runs, cached ones included. A line for each statement."""
-    connection, lines = rig.database.spare[0].driver_connection, []
+    connection, lines = rig.database.pool.idle[-1].raw, []
 
     def note(notice):
         text = notice.message_primary

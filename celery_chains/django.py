@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from beatstore.borrowed import Loan
-from beatstore.database import CursorChannel, build_url
+from beatstore.engines import build_url
 from beatstore.errors import InvalidSettings
+from beatstore.pool import CursorChannel
 
 T = TypeVar("T")
 

@@ -88,7 +88,7 @@ class _Open(Scope):
         tx = Tx(channel, self.runtime.database.context)
         try:
             result = whole_or_nothing(tx, channel, work)
-        except self.runtime.database.engine.dialect.loaded_dbapi.Error as error:
+        except self.runtime.database.address.driver.Error as error:
             self.failure = error
             raise
         self.events += tx.events

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Annotated, Any
+from typing import Any
 
 from celery import Task
 from celery.canvas import Signature
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
 from beatstore import schedules
 from beatstore.errors import InvalidSchedule, InvalidTrigger
 from beatstore.model import DEFAULT_GROUP, MAX_GROUP, Key, Misfire, On, Overlap
 from beatstore.text import storable
+from celery_chains.coercion import Unfit, coerced
 from celery_chains.handles import Batch, Job
 from celery_chains.messages import Call, checked_name
 
@@ -52,14 +54,14 @@ def as_key(value: Any) -> Key:
     return Key(checked_name(value, "A trigger's name"))
 
 
-def _optional(convert: Any) -> BeforeValidator:
-    def validate(value: Any, info: ValidationInfo) -> Any:
-        return None if value is None else convert(value, info.field_name)
-
-    return BeforeValidator(validate)
+_Check = Callable[[Any, str], Any]
 
 
-def _task(value: Any) -> Any:
+def _optional(check: _Check) -> _Check:
+    return lambda value, field: None if value is None else check(value, field)
+
+
+def _task(value: Any, field: str) -> Any:
     if isinstance(value, Signature) or not hasattr(type(value), "_get_current_object"):  # leave a lazy task lazy
         Call.of(value, {})
     return value
@@ -73,50 +75,87 @@ def _calendar(value: Any, field: str) -> schedules.Calendar | str:
     return value if isinstance(value, schedules.Calendar) else checked_name(value, "A calendar's name")
 
 
-def _exclusive(value: Any) -> bool | str:
-    return value if isinstance(value, bool) else checked_name(value, "exclusive")
+def _flag(value: Any, field: str) -> Any:
+    return value if type(value) is bool else coerced(value, bool)
 
 
-class Trigger(BaseModel):
+def _priority(value: Any, field: str) -> Any:
+    return value if type(value) is int and abs(value) < 2**31 else coerced(value, int, ge=-(2**31), lt=2**31)
+
+
+def _payload(value: Any, field: str) -> Any:
+    fits = type(value) is dict and all(type(key) is str for key in value)
+    return dict(value) if fits else coerced(value, dict[str, Any])
+
+
+def _description(value: Any, field: str) -> Any:
+    value = storable(value) if isinstance(value, str) else value
+    return value if type(value) is str and len(value) <= 10_000 else coerced(value, str, max_length=10_000)
+
+
+_CHECKS: dict[str, _Check] = {
+    "name": lambda value, _: checked_name(value, "A trigger's name"),
+    "task": _task,
+    "group": lambda value, _: checked_name(value, "A group", MAX_GROUP),
+    "schedule": lambda value, _: value,
+    "start_at": _optional(as_instant),
+    "end_at": _optional(as_instant),
+    "delay": _optional(as_duration),
+    "calendar": _optional(_calendar),
+    "jitter": _optional(as_duration),
+    "fire_priority": _priority,
+    "overlap": lambda value, _: Overlap(value),
+    "misfire": lambda value, _: Misfire(value),
+    "exclusive": lambda value, field: value if isinstance(value, bool) else checked_name(value, field),
+    "recover": _flag,
+    "after": _optional(_parent),
+    "on": lambda value, _: as_condition(value),
+    "pass_result": _flag,
+    "payload": _payload,
+    "keep_payload": _flag,
+    "description": _description,
+}
+
+
+@dataclass(frozen=True, init=False)
+class Trigger:
     """A stored intention to run one Celery task: once, on a schedule, or after a parent."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
-
-    name: Annotated[str, BeforeValidator(lambda value: checked_name(value, "A trigger's name"))]
-    task: Annotated[Any, BeforeValidator(_task)]
-    group: Annotated[str, BeforeValidator(lambda value: checked_name(value, "A group", MAX_GROUP))] = DEFAULT_GROUP
+    name: str
+    task: Any
+    group: str = DEFAULT_GROUP
     schedule: Any = None
-    start_at: Annotated[datetime | None, _optional(as_instant)] = None
-    end_at: Annotated[datetime | None, _optional(as_instant)] = None
+    start_at: datetime | None = None
+    end_at: datetime | None = None
     #: Puts off the first firing, counting from when the trigger is stored, started or released.
-    delay: Annotated[timedelta | float | None, _optional(as_duration)] = None
-    calendar: Annotated[schedules.Calendar | str | None, _optional(_calendar)] = None
-    jitter: Annotated[timedelta | float | None, _optional(as_duration)] = None
-    fire_priority: int = Field(default=5, ge=-(2**31), lt=2**31)
-    overlap: Annotated[Overlap | str, BeforeValidator(lambda value: Overlap(value))] = Overlap.ALLOW_ALL
-    misfire: Annotated[Misfire | str, BeforeValidator(lambda value: Misfire(value))] = Misfire.FIRE_ONCE
-    exclusive: Annotated[bool | str, BeforeValidator(_exclusive)] = False
+    delay: timedelta | float | None = None
+    calendar: schedules.Calendar | str | None = None
+    jitter: timedelta | float | None = None
+    fire_priority: int = 5
+    overlap: Overlap | str = Overlap.ALLOW_ALL
+    misfire: Misfire | str = Misfire.FIRE_ONCE
+    exclusive: bool | str = False
     recover: bool = False
-    after: Annotated[Any, _optional(_parent)] = None
-    on: Annotated[On | str, BeforeValidator(as_condition)] = On.SUCCESS
+    after: Any = None
+    on: On | str = On.SUCCESS
     pass_result: bool = False
-    payload: dict[str, Any] = Field(default_factory=dict)
+    payload: dict[str, Any] = field(default_factory=dict)
     keep_payload: bool = False
-    description: Annotated[str, BeforeValidator(lambda v: storable(v) if isinstance(v, str) else v)] = Field(
-        default="", max_length=10_000
-    )
+    description: str = ""
 
     def __init__(self, name: Any = None, task: Any = None, **fields: Any) -> None:
-        label = f"Trigger {name:.80}" if isinstance(name, str) else "Trigger"
-        try:
-            super().__init__(name=name, task=task, **fields)
-        except ValidationError as error:
-            first = error.errors()[0]
-            if first["type"] == "extra_forbidden":
-                problem = f"there is no field {first['loc'][0]!r}. The fields are: {', '.join(Trigger.model_fields)}."
-            else:
-                problem = str(first.get("ctx", {}).get("error") or f"{first['loc'][0]}: {first['msg']}.")
-            raise InvalidTrigger(f"{storable(label)}: {problem}") from None
+        label = f"Trigger {storable(name[:80])}" if isinstance(name, str) else "Trigger"
+        for field_name, value in {"name": name, "task": task, "payload": {}, **fields}.items():
+            if (check := _CHECKS.get(field_name)) is None:
+                raise InvalidTrigger(
+                    f"{label}: there is no field {field_name!r}. The fields are: {', '.join(_CHECKS)}."
+                )
+            try:
+                vars(self)[field_name] = check(value, field_name)
+            except Unfit as error:
+                raise InvalidTrigger(f"{label}: {field_name}: {error}.") from None
+            except ValueError as error:
+                raise InvalidTrigger(f"{label}: {error}") from None
         if self.start_at and self.end_at and self.end_at < self.start_at:
             raise InvalidTrigger(f"{label}: end_at is before start_at.")
 

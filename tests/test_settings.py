@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 from datetime import timedelta
@@ -6,6 +7,7 @@ import pytest
 from celery import Celery
 
 import celery_chains
+from beatstore.database import Database
 from beatstore.text import masked
 from celery_chains import Chains, InvalidSettings, Misfire, On, Overlap, StoreUnavailable
 from celery_chains.settings import Settings
@@ -92,9 +94,32 @@ def test_every_export_exists_and_importing_the_package_loads_none():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_declaring_an_app_loads_no_database_library():
-    code = (
-        "import sys, celery; from celery_chains import Chains, Cron, scheduled; app = celery.Celery(); Chains(app); "
-        "scheduled(Cron('0 2 * * *'))(app.task(print)); print({'sqlalchemy', 'alembic'} & sys.modules.keys())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+def test_a_scheduler_on_a_built_store_loads_no_heavy_library(store):
+    code = f"""
+import sys, celery
+from celery_chains import Chains, Cron, Scheduler, scheduled
+app = celery.Celery(broker="memory://")
+app.conf.update(chains_store_url={store.url!r}, chains_table_prefix={store.prefix!r}, chains_lost_after=20)
+app.conf.beat_schedule = dict(entry=dict(task="t", schedule=60, options=dict(chains=dict(overlap="skip"))))
+chains = Chains(app)
+scheduled(Cron("0 2 * * *"))(app.task(lambda: None))
+chains.enqueue("t")
+Scheduler(app).tick()
+print(len(list(chains.triggers())), *sys.modules.keys() & {{"sqlalchemy", "alembic", "pydantic", "rapidjson"}})
+"""
+    with contextlib.closing(Database(store.url, store.prefix)) as database:
+        database.open()
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["4"]
+
+
+@pytest.mark.parametrize("given", [90, 90.0, "90", " 90 ", "PT1M30S", "00:01:30", timedelta(seconds=90)])
+def test_a_duration_may_be_written_in_several_ways(app, given):
+    app.conf.chains_lost_after = given
+    assert Settings.of(app).lost_after == timedelta(seconds=90)
+
+
+@pytest.mark.parametrize("given", [0, "soon", "nan", float("inf"), 1e30, timedelta(days=40_000), None, [1]])
+def test_what_is_no_duration_is_refused(app, given):
+    app.conf.chains_lost_after = given
+    with pytest.raises(InvalidSettings, match="chains_lost_after is"):
+        Settings.of(app)

@@ -7,13 +7,20 @@ from typing import TYPE_CHECKING
 
 from beatstore import loading
 from beatstore.errors import InvalidTrigger
-from beatstore.loading import Loaded
-from celery_chains.files.planning import SOURCE, naming, read_plan, source_of
+from beatstore.loading import Loaded, Plan
+from celery_chains.files.sources import SOURCE, naming, source_of
 
 if TYPE_CHECKING:
     from celery_chains.client import Chains
+    from celery_chains.runtime import Runtime
 
 __all__ = ["SOURCE", "Loaded", "load", "naming", "read_plan", "source_of"]
+
+
+def read_plan(runtime: Runtime, path: str | os.PathLike[str], tracked: bool) -> Plan:
+    from celery_chains.files import planning  # a scheduler that has no files loads no parser
+
+    return planning.read_plan(runtime, path, tracked)
 
 
 def load(chains: Chains, path: str | os.PathLike[str]) -> Loaded:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import zoneinfo
-from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -14,39 +12,20 @@ from tzlocal.windows_tz import win_tz
 
 from beatstore import declarations, schedules
 from beatstore.declarations import Declared
-from beatstore.errors import AlreadyExists, InvalidSchedule, InvalidTrigger, ParentNotFound
+from beatstore.errors import InvalidSchedule, InvalidTrigger
 from beatstore.loading import Plan
 from beatstore.model import SECOND, Key, Misfire, On
 from beatstore.rows import HELD
-from beatstore.text import one_line
 from celery_chains import definitions
 from celery_chains.files import layout, model, syntax
 from celery_chains.files.layout import within
+from celery_chains.files.sources import source_of
 from celery_chains.runtime import Runtime
 from celery_chains.schedules import app_zone
 from celery_chains.trigger import Trigger
 
 #: A job's data map is copied into each of its triggers, so a small file could ask for any amount of memory.
 MAX_ARGUMENTS = 64 * 1024 * 1024
-SOURCE = "the file "
-
-
-def source_of(path: str | os.PathLike[str]) -> str:
-    return SOURCE + one_line(os.path.abspath(path))
-
-
-@contextlib.contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Make every refusal name the file."""
-    name = one_line(os.fspath(path))
-    try:
-        yield
-    except ParentNotFound as error:
-        problem = "which is neither in the store nor a trigger of the file with a slot left"
-        words = f"{name}: Trigger {error.key} continues after {error.parent}, {problem}."
-        raise ParentNotFound(error.key, error.parent, words) from None
-    except (InvalidTrigger, InvalidSchedule, AlreadyExists) as error:
-        raise type(error)(f"{name}: {error}") from None
 
 
 def read_plan(runtime: Runtime, path: str | os.PathLike[str], tracked: bool) -> Plan:

@@ -75,8 +75,7 @@ def _verdict(desk: Desk, check: str, answering: list[_Worker]) -> _Verdict:
 def _store(desk: Desk) -> _Verdict:
     database = desk.database
     where = database.label if desk.reveals else "The store"
-    is_file = database.context.dialect.name == "sqlite" and "uri" not in database.url.query
-    if is_file and not os.path.exists(str(database.url.database)):
+    if database.address.file and not os.path.exists(database.address.file):
         return PROBLEM, f"{where} does not exist.", "Check chains_store_url and the working directory, or run migrate."
     with database.connect(atomic=False) as tx:
         tx.value("SELECT 1")

@@ -5,7 +5,7 @@ import pytest
 import sqlalchemy as sa
 from alembic.script import ScriptDirectory
 
-from beatstore import migrations, schema, sql, versions
+from beatstore import migrations, sql, versions
 from beatstore.database import Database
 from beatstore.errors import SchemaMismatch
 from celery_chains import Key, Trigger
@@ -13,7 +13,8 @@ from tests.support.stores import new_store
 
 
 def described(database):
-    inspector, prefix = sa.inspect(database.engine), database.context.prefix
+    engine = sa.create_engine(database.address.url, poolclass=sa.NullPool)
+    inspector, prefix = sa.inspect(engine), database.context.prefix
     tables = {}
     for name in sql.TABLES:
         columns = inspector.get_columns(prefix + name)
@@ -41,7 +42,7 @@ def test_a_fresh_schema_equals_the_replayed_migrations(store):
         versions.replay_migrations(replayed)
         assert len({fresh.open(), replayed.open(), "None"}) == 3
         assert described(fresh) == described(replayed)
-    assert ScriptDirectory(migrations.__path__[0]).get_current_head() == schema.REVISION
+    assert ScriptDirectory(migrations.__path__[0]).get_current_head() == versions.REVISION
 
 
 def test_many_nodes_start_on_one_empty_database(store):
@@ -66,7 +67,7 @@ def test_an_older_schema_is_refused_and_a_newer_one_is_not(shop, store):
     shop.start()
     shop.sql("UPDATE {version} SET version_num = '0000'")
     database = Database(store.url, store.prefix)
-    with pytest.raises(SchemaMismatch, match=rf"0000.*{schema.REVISION}.*chains migrate"):
+    with pytest.raises(SchemaMismatch, match=rf"0000.*{versions.REVISION}.*chains migrate"):
         database.open()
     shop.sql("UPDATE {version} SET version_num = '9999'")
     shop.sql("ALTER TABLE {triggers} ADD COLUMN from_the_future INTEGER")

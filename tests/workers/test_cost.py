@@ -7,10 +7,9 @@ from tests.workers.support import SHOP, new_shop
 
 TRACING = """
 import threading
-import sqlalchemy
+from beatstore.dialects import SQLite
 
-@sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
-def trace(connection, _):
+def trace(dialect, connection, prepare=SQLite.prepare):
     def seen(sql):
         if threading.current_thread() is threading.main_thread() and JOURNAL_VARIABLE in os.environ:
             verb = sql.split()[0]
@@ -19,6 +18,9 @@ def trace(connection, _):
 
     if JOURNAL_VARIABLE in os.environ:
         connection.set_trace_callback(seen)
+    return prepare(dialect, connection)
+
+SQLite.prepare = trace
 """
 
 
