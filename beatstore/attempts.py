@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from beatstore import records
 from beatstore.model import Outcome
@@ -24,8 +25,7 @@ _CLAIM = (
 )
 
 
-@dataclass
-class Claimant:
+class Claimant(NamedTuple):
     token: str
     node: str
     recover: bool
@@ -47,7 +47,7 @@ class PlainRun:
 
 def claim(tx: Tx, id: str, attempt: int, by: Claimant, follows: bool = False) -> FiringRow | None:
     """One statement. An attempt that `follows` was sent by the one before, which may not have ended yet."""
-    given = {"id": id, "attempt": attempt, "follows": attempt - 1 if follows else 0, **vars(by)}
+    given = {"id": id, "attempt": attempt, "follows": attempt - 1 if follows else 0, **by._asdict()}
     if tx.dialect.returning:
         found = tx.rows(f"{_CLAIM} RETURNING {_COLUMNS}", **given)
     else:

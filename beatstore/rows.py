@@ -40,13 +40,18 @@ class Row:
     COMPUTED: ClassVar[dict[str, str]] = {}
     id: str
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.id!r})"
+
     def weight(self) -> int:
         """Roughly how many characters the row holds, to keep bulk statements to a safe size."""
         return 200
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class TriggerRow(Row):
+    """What its author chose, and from `stage` on, where it stands."""
+
     TABLE: ClassVar[str] = "triggers"
     COMPUTED: ClassVar[dict[str, str]] = {"group_paused": "(SELECT 1 FROM {paused_groups} g WHERE g.id = t.grp)"}
 
@@ -123,8 +128,10 @@ class TriggerRow(Row):
         return 600 + len(self.message) + len(self.payload) + len(self.inherited or "")
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class FiringRow(Row):
+    """One occurrence of a trigger, or a plain run of a linked task, until it has an outcome."""
+
     TABLE: ClassVar[str] = "firings"
     COMPUTED: ClassVar[dict[str, str]] = {"linked": "(SELECT 1 FROM {links} l WHERE l.parent = t.task LIMIT 1)"}
 
@@ -185,8 +192,10 @@ class FiringRow(Row):
         return 500 + len(self.message or "") + len(self.payload) + len(self.inherited or "")
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class RecordRow(Row):
+    """An outcome."""
+
     TABLE: ClassVar[str] = "history"
     COMPUTED: ClassVar[dict[str, str]] = {"seq": "t.seq"}
 
@@ -222,8 +231,10 @@ class RecordRow(Row):
         return 400 + sum(len(text or "") for text in (self.message, self.payload, self.result, self.definition))
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class MisfireRow(Row):
+    """A stretch of slots that did not fire."""
+
     TABLE: ClassVar[str] = "misfires"
     COMPUTED: ClassVar[dict[str, str]] = {"seq": "t.seq"}
 
@@ -244,8 +255,10 @@ class MisfireRow(Row):
         return Key(self.name, self.grp)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class BatchRow(Row):
+    """The count of a batch's members, which are triggers."""
+
     TABLE: ClassVar[str] = "batches"
 
     id: str
@@ -266,8 +279,10 @@ class BatchRow(Row):
         return self.finished_at == 0
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class LinkRow(Row):
+    """After every run of the task `parent`, run the task `child`."""
+
     TABLE: ClassVar[str] = "links"
     COMPUTED: ClassVar[dict[str, str]] = {
         "group_paused": f"(SELECT 1 FROM {{paused_groups}} g WHERE g.id = '{DEFAULT_GROUP}')"
@@ -290,8 +305,10 @@ class LinkRow(Row):
     group_paused: int | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class ExclusiveRow(Row):
+    """A name, and the firing that holds it."""
+
     TABLE: ClassVar[str] = "exclusives"
 
     id: str
@@ -299,7 +316,7 @@ class ExclusiveRow(Row):
     trigger_id: str | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class DeclarationRow(Row):
     """Outlives its trigger, so that a declared one-off that has finished is not stored again."""
 
@@ -314,8 +331,10 @@ class DeclarationRow(Row):
     source: str  # where it is declared, in words
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class NodeRow(Row):
+    """A scheduler or a worker, as of its last heartbeat."""
+
     TABLE: ClassVar[str] = "nodes"
 
     id: str

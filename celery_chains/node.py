@@ -23,6 +23,7 @@ from celery_chains.dispatcher import Dispatcher
 from celery_chains.upkeep import Upkeep
 
 PULSE = 0.5  # seconds between a node's looks at its own affairs
+_HEAD_START = 0.1  # seconds in which a new node sees to what is due, before its upkeep competes with that
 
 
 def _unpatched(module: str, name: str, usual: Any) -> Any:
@@ -129,6 +130,7 @@ class Node:
     def _keep_up(self) -> None:
         underway: dict[Any, Iterator[None]] = {}
         next_round = 0.0
+        self._wake.wait(min(_HEAD_START, self._interval))
         while not self._stopping:
             self._wake.clear()
             if self.joined or self.attempt(self.join):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import replace
 from datetime import date
 from functools import cached_property, lru_cache
 from itertools import groupby
@@ -83,7 +82,7 @@ class Cron(_CronSchedule):
         """Every second that the expression covers, which for Unix cron is the whole of each minute."""
         if len(fields_of(self.expression)) > 5:
             return CronGrid(self._pattern, self._zone)
-        return CronGrid(replace(self._pattern, seconds=tuple(range(60))), self._zone)
+        return CronGrid(self._pattern._replace(seconds=tuple(range(60))), self._zone)
 
 
 class Crontab(_CronSchedule):

@@ -6,6 +6,7 @@ import re
 from calendar import isleap, monthrange
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from beatstore.errors import InvalidSchedule
 from beatstore.schedules.values import shown
@@ -26,8 +27,7 @@ _TERM = re.compile(r"(?:(\*)|(\w+)(?:-(\w+))?)?(?:/(\d+))?", re.ASCII)
 _LAST = re.compile(r"L(?:-(\d+))?(W)?|LW-(\d+)", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(NamedTuple):
     name: str
     low: int
     high: int
@@ -88,8 +88,7 @@ QUARTZ_WEEKDAY = Field("day-of-week", 1, 7, _DAY_NAMES)
 YEAR = Field("year", 1970, 2199)
 
 
-@dataclass(frozen=True)
-class MonthDay:
+class MonthDay(NamedTuple):
     """A day of the month. Zero is the last, and a negative number counts back from it."""
 
     number: int
@@ -109,8 +108,7 @@ class MonthDay:
         return max(day - self.days_before, 1)
 
 
-@dataclass(frozen=True)
-class WeekDay:
+class WeekDay(NamedTuple):
     """A weekday, with Sunday as 0: every one of the month, or only the nth, where -1 is the last."""
 
     number: int
@@ -147,8 +145,7 @@ def _resolve(days: Days, first_weekday: int, length: int) -> tuple[int, ...]:
 SAMPLE_YEARS = tuple({(isleap(y), monthrange(y, 1)[0]): y for y in range(2001, 2029)}.values())
 
 
-@dataclass(frozen=True)
-class Pattern:
+class Pattern(NamedTuple):
     """What a cron expression names."""
 
     seconds: tuple[int, ...]

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import lru_cache
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 DAY = 86_400
@@ -114,8 +114,7 @@ def instant_of(tz: ZoneInfo, wall: int) -> int:
     return max(wall - after, change)
 
 
-@dataclass(frozen=True, slots=True)
-class WallClock:
+class WallClock(NamedTuple):
     """Places times of day in elapsed time, by the clock-change rule."""
 
     tz: ZoneInfo
