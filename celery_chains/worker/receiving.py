@@ -38,6 +38,7 @@ class _Ticketed(Request):
 
     reception: Reception
     ticket: Ticket | None = None
+    _failing = False
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
@@ -46,6 +47,17 @@ class _Ticketed(Request):
     def report(self, kind: str, ending: Ending) -> None:
         if self.ticket is not None:
             self.reception.report(self.ticket, self.task, self.request_dict, kind, ending)
+
+    def may_be_retried(self) -> bool:
+        """Whether Celery, which is slower than we are to notice a dead process, has yet to decide on a retry."""
+        retries = self.ticket and self.ticket.plain and getattr(self.task, "retry_on_worker_lost", False)
+        return bool(retries) and (self in state.active_requests or self._failing)
+
+    def _retry_worker_lost(self, error: Exception, *args: Any) -> bool:
+        retried: bool = super()._retry_worker_lost(error, *args)  # type: ignore[misc]
+        if retried and self.ticket and self.ticket.plain:
+            self.report(completions.LET_GO, Ending(Outcome.LOST, error_text(error)))
+        return retried
 
     def revoked(self) -> bool:
         stamp = self.ticket and self.ticket.stamp
@@ -71,6 +83,7 @@ class _Ticketed(Request):
         # A process that once survived `terminate` is called terminated when it dies, under whichever task.
         asked = self._already_revoked or self._already_cancelled  # type: ignore[attr-defined]
         died = isinstance(error, WorkerLostError | Terminated) and not asked
+        self._failing = True  # Celery takes it off the active requests before it sends a retry
         try:
             if died and ticket.stamp and (ticket.stamp.recover or outcomes.recovers(task)):
                 # The next attempt may be running by now. Celery would store a failure over it, or send its own.
@@ -82,6 +95,7 @@ class _Ticketed(Request):
                 self.reception.node.hand_in(tickets.step_failure(ticket, ticket.step_of, ending))
             return super().on_failure(exc_info, *args, **kwargs)
         finally:
+            self._failing = False
             self._step_aside()
 
     def terminate(self, pool: Any, signal: Any = None) -> None:

@@ -36,6 +36,11 @@ def _members(requests: Any) -> list[Any]:
     return [request for held in list(requests.data) if (request := held()) is not None]
 
 
+def _may_be_retried(request: Any) -> bool:
+    """One that was reserved before its task gained a link is of Celery's own class."""
+    return hasattr(request, "may_be_retried") and request.may_be_retried()
+
+
 class WorkerNode(Node):
     def __init__(self, worker: Any) -> None:
         self.worker = worker
@@ -155,7 +160,8 @@ class WorkerNode(Node):
         why = f"Its {'worker' if last_time else 'process on'} {self.row.name} ended without a word from it."
         claimed = self.dispatcher.read(lambda tx: recovery.running_on(tx, self.row.id, why))
         # In this order: an attempt is held from before its claim until its report is recorded or spooled.
-        alive = self.spool.held() | {path.name.partition(".")[0] for path in self.spool.waiting()}
+        alive = {each.ticket.token for each in self._requests() if not last_time and _may_be_retried(each)}
+        alive |= self.spool.held() | {path.name.partition(".")[0] for path in self.spool.waiting()}
         missing = {death.token for death, _ in claimed} - alive
         for death, asked in claimed:
             if death.token in missing and (last_time or death.token in self._missing):

@@ -19,7 +19,7 @@ def shop():
 @pytest.fixture
 def victim(shop, request):
     queue = shop.broker.queue(request.node.name[-40:])
-    worker = shop.worker(concurrency=4, queues=queue).wait_ready()
+    worker = shop.worker(concurrency=5, queues=queue).wait_ready()
     worker.here = {"queue": queue}
     worker.hand_over = lambda: shop.app.control.add_consumer(queue, destination=[shop.first_worker.name])
     yield worker
@@ -33,6 +33,8 @@ def test_a_killed_worker(shop, victim):
     late = shop.started("hold", "return", task="late", options=victim.here)
     plain = shop.call("hold", task="linked", **victim.here).delay()
     shop.journal.wait_for(event="ran", id=plain.id)
+    unretried = shop.call("hold", task="linked_retried", **victim.here).delay()  # no process is left to retry it
+    shop.journal.wait_for(event="ran", id=unretried.id)
     prefetched = shop.enqueue("return", options=victim.here)
     victim.wait_for_log(f"[{prefetched.id}] received")
     victim.kill()
@@ -42,7 +44,8 @@ def test_a_killed_worker(shop, victim):
     assert on_failure.wait(TIMEOUT).outcome == "succeeded"
     assert shop.chains.get(on_success).state == "error"
     assert [shop.ended(job, "succeeded").attempts for job in (recovered, late, prefetched)] == [2, 2, 1]
-    shop.journal.wait_for(event="on_trouble", parent=plain.id, outcome="lost")
+    for run in (plain, unretried):
+        shop.journal.wait_for(event="on_trouble", parent=run.id, outcome="lost")
 
 
 def test_a_frozen_worker_that_returns_settles_nothing(shop, victim):
