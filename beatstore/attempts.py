@@ -17,7 +17,9 @@ _CLAIMED = (
 _COLUMNS = ", ".join(_CLAIMED)
 _CLAIM = (
     "UPDATE {firings} SET state = 'running', attempt = :attempt, token = :token, node = :node, "
-    "started_at = COALESCE(started_at, {now}), claimed_at = {now}, recover = (recover OR :recover), "
+    "started_at = COALESCE(started_at, {now}), claimed_at = {now}, "
+    # The store may have no message to send again for a plain run, whatever the task that replaced it allows.
+    "recover = (recover OR :recover AND (trigger_id IS NOT NULL OR next_message IS NOT NULL)), "
     "send_at = NULL, check_at = NULL, expires_at = NULL "
     # Our own token may be there already, if the connection broke after an earlier try had committed.
     "WHERE id = :id AND (attempt = :attempt AND (state IN ('pending', 'sent') OR token = :token) "
