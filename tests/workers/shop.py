@@ -76,6 +76,7 @@ ACTS = {
     "outlast_soft_limit": outlast_soft_limit,
     "replace_by_task": lambda task: task.replace(add.s(1, 2)),
     "replace_by_failing_task": lambda task: task.replace(act.si("raise")),
+    "replace_by_dying_task": lambda task: task.replace(late.si("die")),
     "replace_by_chain": lambda task: task.replace(add.s(1, 2) | add.s(4)),
     "replace_by_group": lambda task: task.replace(celery.group(add.s(1, 2), add.s(3, 4))),
     "replace_by_chord": lambda task: task.replace(celery.chord([add.s(1, 2), add.s(3, 4)], total.s())),
@@ -108,6 +109,9 @@ requeued = performer("requeued", acks_late=True, reject_on_worker_lost=True)
 stubborn = performer("stubborn", autoretry_for=(Exception,), max_retries=2, default_retry_delay=0)
 linked = performer("linked")
 linked_late = performer("linked_late", acks_late=True, reject_on_worker_lost=True)
+RETRIED = {"retry_on_worker_lost": True, "max_retries": 1, "default_retry_delay": 2}
+linked_retried = performer("linked_retried", **RETRIED)
+linked_late_retried = performer("linked_late_retried", acks_late=True, **RETRIED)
 
 
 @app.task(shared=False)
@@ -132,6 +136,8 @@ def child():
 
 @continues_after(linked, pass_result=True)
 @continues_after(linked_late, pass_result=True)
+@continues_after(linked_retried, pass_result=True)
+@continues_after(linked_late_retried, pass_result=True)
 @app.task(shared=False)
 def on_success(result):
     follow("on_success", result)
@@ -139,6 +145,8 @@ def on_success(result):
 
 @continues_after(linked, on=On.FAILURE | On.CANCELLATION)
 @continues_after(linked_late, on=On.FAILURE | On.CANCELLATION)
+@continues_after(linked_retried, on=On.FAILURE | On.CANCELLATION)
+@continues_after(linked_late_retried, on=On.FAILURE | On.CANCELLATION)
 @app.task(shared=False)
 def on_trouble():
     follow("on_trouble")

@@ -1,7 +1,7 @@
 """Links follow every run of their parent, however it was started."""
 
 import pytest
-from celery import chain
+from celery import Task, chain
 
 from tests.support.waiting import TIMEOUT, wait_until
 
@@ -49,6 +49,27 @@ def test_a_plain_run_that_both_celery_and_the_store_bring_back_runs_again_once(s
     shop.ended(shop.enqueue("return"), "succeeded", "SUCCESS")
     assert len(shop.runs(run)) == 2
     shop.shows(run, "SUCCESS")
+
+
+@pytest.mark.parametrize(
+    ("task", "last_act", "expected"),
+    [
+        ("linked_retried", "return", SUCCESS),
+        ("linked_retried", "die", [("on_trouble", "lost", None)]),
+        ("linked_late_retried", "return", SUCCESS),
+    ],
+)
+def test_a_plain_run_that_celery_retries_after_a_death_is_followed_when_it_ends(shop, task, last_act, expected):
+    if not hasattr(Task, "retry_on_worker_lost"):
+        pytest.skip("this Celery has no retry_on_worker_lost")
+    run = shop.call("die", last_act, task=task).delay()
+    assert followers(shop, run) == expected
+    assert [entry["retries"] for entry in shop.runs(run)] == [0, 1]
+
+
+def test_a_plain_run_whose_replacement_dies_and_cannot_be_sent_again_is_lost(shop):
+    run = shop.call("replace_by_dying_task", task="linked").delay()
+    assert followers(shop, run) == [("on_trouble", "lost", None)]
 
 
 @pytest.mark.parametrize(("options", "outcome"), [({"time_limit": 1}, "failed"), ({"expires": 0.001}, "cancelled")])
