@@ -109,7 +109,14 @@ def aim_at_release(tx: Tx, trigger: TriggerRow) -> bool:
 def owes_release(trigger: TriggerRow) -> bool:
     """Whether its slot is the one that its parent's ending gave it, which need not lie on its schedule."""
     unfired = trigger.slot_at is not None and trigger.last_slot_at is None
-    return trigger.stage == ACTIVE and trigger.parent_id is not None and unfired
+    return trigger.stage == ACTIVE and trigger.parent_kind is not None and unfired
+
+
+def move_on(trigger: TriggerRow, slot: int | None) -> None:
+    """Go on to a later slot, if it is one. A release whose slot is left behind is not owed, fired or not."""
+    if slot != trigger.slot_at and trigger.recurring and owes_release(trigger):
+        trigger.parent_kind = None
+    trigger.slot_at = slot
 
 
 def join_paused_groups(tx: Tx, triggers: Iterable[TriggerRow]) -> None:

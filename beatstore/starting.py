@@ -43,7 +43,6 @@ def reset(tx: Tx, ref: triggers.Ref) -> bool:
         with Settlement(tx) as settlement:
             triggers.reconsider(settlement, trigger)
     else:
-        trigger.parent_kind = trigger.parent_grp = trigger.parent_name = None
         _let_go(tx, trigger)
     return True
 
