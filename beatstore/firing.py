@@ -101,7 +101,8 @@ def _step(tx: Tx, trigger: TriggerRow, earlier: list[FiringRow], name: Exclusive
         if decision.fire:
             cancel_previous(tx, trigger, earlier)
         earlier += [start(tx, trigger, slot, name) for slot in decision.fire]
-        trigger.slot_at, trigger.excused_until = decision.next_slot, decision.excused_until
+        positions.move_on(trigger, decision.next_slot)
+        trigger.excused_until = decision.excused_until
     if name and name.firing_id and _wants_to_run(tx, trigger):
         trigger.blocked, trigger.turn_at = EXCLUSIVE, _due_slot(tx, trigger) or trigger.turn_at or tx.now
     else:
