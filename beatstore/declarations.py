@@ -266,8 +266,8 @@ def sync_links(
 ) -> None:
     """Store this node's links, and drop those that its code shows to be gone.
 
-    A node speaks only for children whose code it has, and only if it started after the link was last
-    declared: otherwise an old worker would drop a new link as soon as the nodes that declare it were stopped.
+    A node speaks only for children whose code it has or should have, and only if it started after the link
+    was last declared: otherwise an old worker would drop a new link as soon as its declarers were stopped.
     """
     stored, mine = links.lock_all(tx), {link.id for link in declared}
     theirs = {id for text in _announced(tx, node, "links") for id in json.loads(text)}

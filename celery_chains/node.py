@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import _thread
+import importlib.util
 import json
 import logging
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from itertools import accumulate
 from typing import Any
 
 from beatstore import declarations, nodes
@@ -32,6 +35,24 @@ def _unpatched(module: str, name: str, usual: Any) -> Any:
     if "eventlet.patcher" in sys.modules:
         return getattr(sys.modules["eventlet.patcher"].original(module), name)
     return usual
+
+
+def _can_find(module: str) -> bool:
+    """Imports nothing: the name comes from the store."""
+    spec = None
+    for name in accumulate(module.split("."), "{}.{}".format):
+        if name in sys.modules:
+            continue
+        package, _, last = name.rpartition(".")
+        if spec is not None:  # `find_spec` would import the package
+            spec = PathFinder.find_spec(last, list(spec.submodule_search_locations or ()))
+        elif package:
+            spec = importlib.util.find_spec(name) if hasattr(sys.modules[package], "__path__") else None
+        else:  # Celery imports from the working directory, but does not leave that on the path
+            spec = importlib.util.find_spec(name) or PathFinder.find_spec(name, [""])
+        if spec is None:
+            return False
+    return True
 
 
 class Node:
@@ -65,7 +86,15 @@ class Node:
         return row
 
     def _has_code_of(self, link: LinkRow) -> bool:
-        return link.child in self.runtime.tasks or link.module in sys.modules
+        """Whether this node can tell that the link is gone.
+
+        A worker may be built with only a part of the code, so a missing module proves something only
+        where the child would be sent.
+        """
+        if link.child in self.runtime.tasks or link.module in sys.modules:
+            return True
+        serves_child = json.loads(link.message)["options"].get("queue") in json.loads(self.row.queues)
+        return serves_child and link.module is not None and not _can_find(link.module)
 
     def start(self) -> None:
         # A real thread even under gevent, where a task that never yields would stop a greenlet's heart.

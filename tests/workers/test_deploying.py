@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.brokers import new_broker
+from tests.support.needs import ROOT
 from tests.support.project import Project
 from tests.support.waiting import wait_until
 from tests.workers.support import QUICK, new_shop
@@ -66,6 +67,31 @@ def test_a_link_outlives_its_nodes_but_not_its_decorator():
         assert links() == ["mail.send"]
         assert old.stop() == 0
         wait_until(lambda: links() == [])
+
+
+@pytest.mark.parametrize("module", ["mail", "office.post.mail", "office.mail"])
+def test_a_link_goes_with_its_module_once_a_worker_of_its_queue_lacks_that(module):
+    source = RELEASES.replace("import mail", f"import {module}")
+    if module == "office.mail":  # its package is imported, with or without it
+        source += 'if "MAIL_QUEUE" in os.environ:\n    import office\n'
+    with new_shop("sqlite", "redis", QUICK, source) as shop:
+        file = shop.dir / f"{module.replace('.', '/')}.py"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(MAIL)
+        queue = shop.broker.queue("mail")
+
+        def links_after_a_worker(queues, **env):
+            worker = shop.worker(pool="solo", queues=queues, env={"MAIL_QUEUE": queue, **env}).wait_ready()
+            assert worker.stop() == 0
+            return shop.read(lambda tx: tx.column("SELECT child FROM {links}"))
+
+        link = [f"{module}.send"]
+        assert links_after_a_worker(queue, RELEASE="linked") == link
+        # Celery has the working directory on the path only while it imports the app.
+        assert links_after_a_worker(queue, PYTHONPATH=str(ROOT), PYTHONSAFEPATH="1") == link
+        file.unlink()
+        assert links_after_a_worker(()) == link  # it may have been built with only its own part of the code
+        assert links_after_a_worker(queue) == []
 
 
 STORE = 'app.conf.chains_store_url = "sqlite:///store.sqlite3"\n'
