@@ -12,9 +12,11 @@ from beatstore.transaction import Tx
 
 _CLAIMED = (
     *("task", "scheduled_at", "trigger_id", "grp", "name", "payload", "inherited", "parent_id", "root_id"),
-    *("batch_id", "recover", "keep_result", "alone", "state", "attempt", "started_at", "cancel", "reason"),
+    *("batch_id", "recover", "keep_result", "alone", "state", "attempt", "started_at", "cancel", "reason", "message"),
 )
-_COLUMNS = ", ".join(_CLAIMED)
+# A job's children are told its message, which only `shortcut` needs ahead of the completion.
+_COLUMNS = ", ".join(_CLAIMED[:-1])
+_OF_A_PARENT = "CASE WHEN NOT alone AND id = trigger_id AND exclusive_name IS NULL THEN message END"
 _CLAIM = (
     "UPDATE {firings} SET state = 'running', attempt = :attempt, token = :token, node = :node, "
     "started_at = COALESCE(started_at, {now}), claimed_at = {now}, "
@@ -25,6 +27,8 @@ _CLAIM = (
     "WHERE id = :id AND (attempt = :attempt AND (state IN ('pending', 'sent') OR token = :token) "
     "OR attempt = :follows AND state IN ('running', 'delegated'))"
 )
+_CLAIM_ON_POSTGRESQL = f"{_CLAIM} RETURNING {_COLUMNS}, {_OF_A_PARENT}"
+_CLAIM_ON_SQLITE = f"{_CLAIM} RETURNING {_COLUMNS}, NULL"
 
 
 class Claimant(NamedTuple):
@@ -51,10 +55,10 @@ def claim(tx: Tx, id: str, attempt: int, by: Claimant, follows: bool = False) ->
     """One statement. An attempt that `follows` was sent by the one before, which may not have ended yet."""
     given = {"id": id, "attempt": attempt, "follows": attempt - 1 if follows else 0, **by._asdict()}
     if tx.dialect.returning:
-        found = tx.rows(f"{_CLAIM} RETURNING {_COLUMNS}", **given)
+        found = tx.rows(_CLAIM_ON_POSTGRESQL if tx.dialect.name == "postgresql" else _CLAIM_ON_SQLITE, **given)
     else:
         tx.execute(_CLAIM, **given)
-        found = tx.rows(f"SELECT {_COLUMNS} FROM {{firings}} WHERE id = :id AND token = :token", **given)
+        found = tx.rows(f"SELECT {_COLUMNS}, NULL FROM {{firings}} WHERE id = :id AND token = :token", **given)
     return FiringRow(id, **dict(zip(_CLAIMED, found[0], strict=True))) if found else None
 
 

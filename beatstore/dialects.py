@@ -112,7 +112,7 @@ class Dialect:
 
 class PostgreSQL(Dialect):
     name, extra = "postgresql", "postgres"
-    clock = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS bigint)"
+    clock = "CAST(date_part('epoch', clock_timestamp()) * 1000000 AS bigint)"
     given_time = "CAST(:now AS bigint)"
     share = "FOR SHARE"
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"

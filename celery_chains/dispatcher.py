@@ -27,6 +27,8 @@ from celery_chains.sending import send_stored
 T = TypeVar("T")
 
 _REST = 1.0  # seconds without a try, after the store was found to be down
+#: A task whose children were too much for one statement is likely to have such again. So many of its runs skip the try.
+LONG_WAY_FOR = 20
 _MARK_DELAY = 0.5
 _TIME_TO_SEND = outbox.LEASE / SECOND - 2  # the rest of the lease is for marking
 
@@ -42,6 +44,7 @@ class Dispatcher:
         self.send: Callable[[FiringRow, Any], None] = functools.partial(send_stored, runtime)
         self.marks_later = worker is not None
         self._unmarked: list[Receipt] = []
+        self._long_way: dict[str, int] = {}
         self._marking = False
         self._send_until: weakref.WeakKeyDictionary[Tx, float] = weakref.WeakKeyDictionary()
         self._outage: StoreUnavailable | None = None
@@ -78,9 +81,12 @@ class Dispatcher:
     def record(self, report: Report, claimed: FiringRow | None = None) -> tuple[bool, Tx]:
         """Commit a report, and say whether it counted. With the firing as it was claimed, one statement may do."""
         if claimed and shortcut.may_serve(self.runtime.database.context.dialect.name, claimed, report):
-            done = self.commit(lambda tx: shortcut.complete(tx, claimed, report), atomic=False)
-            if done[0]:
+            if not claimed.alone and self._long_way.get(claimed.task):
+                self._long_way[claimed.task] -= 1
+            elif (done := self.commit(lambda tx: shortcut.complete(tx, claimed, report), atomic=False))[0]:
                 return done
+            elif not claimed.alone:
+                self._long_way[claimed.task] = LONG_WAY_FOR
         return self.commit(lambda tx: completions.record(tx, report))
 
     def _is_ours(self, firing: FiringRow) -> bool:

@@ -20,7 +20,19 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from beatstore import attempts, completions, nodes, outbox, pausing, polling, recovery, starting, stopping, triggers
+from beatstore import (
+    attempts,
+    completions,
+    nodes,
+    outbox,
+    pausing,
+    polling,
+    recovery,
+    shortcut,
+    starting,
+    stopping,
+    triggers,
+)
 from beatstore.database import Database
 from beatstore.model import DEFAULT_GROUP, SECOND, Key, On, Outcome, Overlap
 from beatstore.records import Ending
@@ -50,7 +62,7 @@ class Machine(RuleBasedStateMachine):
         database.context.clock = lambda: (EPOCH + self.model.now) * SECOND
         self.names = (f"t{n:04}" for n in itertools.count())
         self.ids = {}  # of firings, by the model's key
-        self.messages, self.claims = [], []
+        self.messages, self.claims, self.claimed = [], [], {}
         self.nodes = {name: NodeRow(name, "worker", name, "app", LOST_AFTER * SECOND) for name in WORKERS}
         self.run(lambda tx: [tx.execute(f"DELETE FROM {{{table}}}") for table in TABLES])
         self.run(lambda tx: [nodes.register(tx, node) for node in self.nodes.values()])
@@ -163,7 +175,7 @@ class Machine(RuleBasedStateMachine):
     def deliver(self, message, worker):
         (key, attempt), token = message, f"token{len(self.claims)}"
         by = attempts.Claimant(token, worker, False)
-        claimed = self.run(lambda tx: attempts.claim(tx, self.ids[key], attempt, by))
+        claimed = self.claimed[token] = self.run(lambda tx: attempts.claim(tx, self.ids[key], attempt, by))
         assert (claimed is not None) == self.model.claim(key, attempt, token, worker)
         for earlier in self.claims if claimed else ():  # the worst moment for the dead to speak
             if earlier[0] == key:
@@ -189,7 +201,11 @@ class Machine(RuleBasedStateMachine):
         }.get(outcome) or (completions.ENDED, Outcome(outcome))
         delay *= outcome == "retry"
         report = completions.Report(kind, self.ids[key], token, attempt, Ending(ending, "why"), delay=delay * SECOND)
-        counted = self.run(lambda tx: completions.record(tx, report))
+        claimed, dialect = self.claimed[token], self.database.context.dialect.name
+        may_serve = claimed and shortcut.may_serve(dialect, claimed, report)
+        served = may_serve and self.run(lambda tx: shortcut.complete(tx, claimed, report))
+        self.reached["one statement"] += bool(served)
+        counted = served or self.run(lambda tx: completions.record(tx, report))
         assert counted == self.model.report(token, outcome, delay)
         self.reached[outcome if counted else "fenced out"] += 1
 
@@ -331,4 +347,5 @@ def test_the_store_follows_the_model(store):
     finally:
         database.close()
     print(dict(reached))
+    assert bool(reached["one statement"]) == (store.kind == "postgres")
     assert {"duplicate", "fenced out", "buried", "retry", "discarded", "lost", "error", "blocked"} <= reached.keys()
