@@ -15,8 +15,9 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+from collections.abc import Callable
 from dataclasses import fields
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from beatstore.dialects import Dialect
@@ -45,7 +46,7 @@ R = TypeVar("R", bound=Row)
 
 class Compiled(NamedTuple):
     text: str
-    parameters: tuple[str, ...]
+    values: Callable[[dict[str, Any]], tuple[Any, ...]]  # picks the parameters, in order
     lists: frozenset[str]
     tables: frozenset[str]
 
@@ -89,9 +90,10 @@ def compile_sql(sql: str, dialect: Dialect, prefix: str, paramstyle: str, own_cl
     lists = frozenset(re.findall(r"\bIN :(\w+)", text))
     text = re.sub(r"\bIN (:\w+)", lambda found: dialect.member(found[1]), text)
     parameter = re.compile(r"(?<![:\w]):(\w+)")
+    names = parameter.findall(text)
     return Compiled(
         with_marks(parameter.sub("?", text), paramstyle),
-        tuple(parameter.findall(text)),
+        itemgetter(*names) if len(names) > 1 else lambda given: tuple([given[name] for name in names]),
         lists,
         frozenset(table for table in TABLES if f"{{{table}}}" in sql),
     )

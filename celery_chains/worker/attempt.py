@@ -19,7 +19,7 @@ from beatstore.completions import Report
 from beatstore.errors import ChainsError, StoreUnavailable
 from beatstore.model import SECOND, Outcome, instant
 from beatstore.records import Ending
-from beatstore.rows import FiringRow, RecordRow
+from beatstore.rows import NO_PAYLOAD, FiringRow, RecordRow
 from beatstore.text import as_reason, error_text
 from beatstore.transaction import Tx
 from celery_chains import codec, final_states, handles
@@ -36,26 +36,26 @@ _ASK_EVERY = 0.5  # seconds between looks at the store, however often a task ask
 
 
 class Attempt:
+    firing: FiringRow | None = None
+    _unadopted: PlainRun | None = None
+    _unclaimed = False
+    _last_word: tuple[str, Any] | None = None
+    _reported = False
+    _void = False
+    _stop_reason: str | None = None
+
     def __init__(
         self, dispatcher: Dispatcher, spool: Spool, ticket: Ticket, task: Any, request: Mapping[str, Any]
     ) -> None:
         self.dispatcher, self.runtime, self.spool = dispatcher, dispatcher.runtime, spool
         self.ticket, self.task, self.request = ticket, task, request
         self.id: str = request["id"]
-        self.firing: FiringRow | None = None
         self.context = Context(self.id, task.name, args=tuple(request["args"]), kwargs=request["kwargs"])
         self.context._on_end, self.context._why_stop = self.on_end, self.why_stop
         self.context._members = functools.partial(handles.members, self.runtime.database.read)
         self.sequel = Sequel(self.runtime, ticket, self.id)
         self.committed: list[Tx] = []
-        self._began = time.monotonic()
-        self._unadopted: PlainRun | None = None
-        self._unclaimed = False
-        self._last_word: tuple[str, Any] | None = None
-        self._reported = False
-        self._void = False
-        self._stop_reason: str | None = None
-        self._asked_at = self._began
+        self._began = self._asked_at = time.monotonic()
 
     def claim(self) -> bool:
         """Returns whether the task should run."""
@@ -70,7 +70,9 @@ class Attempt:
             context = self.context
             context.trigger, context.scheduled_at = firing.key, instant(firing.scheduled_at)
             context.attempt = self.sequel.attempt = firing.attempt
-            context.payload, context._inherited = codec.loads(firing.payload), firing.inherited
+            context._inherited = firing.inherited
+            if firing.payload != NO_PAYLOAD:
+                context.payload = codec.loads(firing.payload)
             self._stop_reason = firing.reason if firing.cancel else None
         return True
 

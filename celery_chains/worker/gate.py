@@ -42,10 +42,15 @@ class Gate:
             return self.trace(id, args, kwargs, request)
         ticket = Ticket.unpack(packed)
         # Celery would copy our headers into every message that the task makes from its request.
-        request = {name: value for name, value in request.items() if name not in (TICKET, HEADER)}
-        dispatcher, spool = _station(runtime_of(self.task.app), ticket, request["hostname"])
-        with spool.holding(ticket.token):
+        request = dict(request)
+        del request[TICKET]
+        request.pop(HEADER, None)
+        dispatcher, spool = stations.get((ticket.desk.node, os.getpid())) or _station(self.task, ticket, request)
+        spool.hold(ticket.token)
+        try:
             return run(Attempt(dispatcher, spool, ticket, self.task, request), self.trace)
+        finally:
+            spool.let_go(ticket.token)
 
 
 def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
@@ -72,6 +77,7 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
         attempt.conclude()
         # Not before: Celery would take whatever is sent while the task is current for the task's own child.
         attempt.follow_up()
+        del attempt.context  # they refer to each other, and the task's values should go now, not at a collection
 
 
 def _ignored() -> Any:
@@ -88,11 +94,9 @@ def _vetoes(runtime: Runtime) -> list[Any]:
     return [veto for other in runtimes if other.name == runtime.name for veto in other.vetoes]
 
 
-def _station(runtime: Runtime, ticket: Ticket, worker: str) -> tuple[Dispatcher, Spool]:
-    place = ticket.desk.node, os.getpid()
-    if place not in stations:
-        stations[place] = Dispatcher(runtime, worker), Spool(Path(ticket.desk.spool), ticket.desk.pid)
-    return stations[place]
+def _station(task: Any, ticket: Ticket, request: dict[str, Any]) -> tuple[Dispatcher, Spool]:
+    station = Dispatcher(runtime_of(task.app), request["hostname"]), Spool(Path(ticket.desk.spool), ticket.desk.pid)
+    return stations.setdefault((ticket.desk.node, os.getpid()), station)
 
 
 class _GatedTracer:

@@ -12,7 +12,6 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from beatstore.completions import Report
@@ -25,7 +24,7 @@ _ABANDONED_AFTER = 24 * 3600
 
 class Spool:
     def __init__(self, folder: Path, main_pid: int) -> None:
-        self.folder, self.main_pid = folder, main_pid
+        self.folder, self._in_main_process = folder, os.getpid() == main_pid
         self._held_here: set[str] = set()
         self._marker: mmap.mmap | None = None
 
@@ -71,19 +70,17 @@ class Spool:
         if not self.waiting():
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    @contextlib.contextmanager
-    def holding(self, token: str) -> Iterator[None]:
-        if os.getpid() == self.main_pid:
+    def hold(self, token: str) -> None:
+        if self._in_main_process:
             self._held_here.add(token)
         else:
             self._mark(token)
-        try:
-            yield
-        finally:
-            if os.getpid() == self.main_pid:
-                self._held_here.discard(token)
-            else:
-                self._mark("")
+
+    def let_go(self, token: str) -> None:
+        if self._in_main_process:
+            self._held_here.discard(token)
+        else:
+            self._mark("")
 
     def _mark(self, token: str) -> None:
         if self._marker is None:

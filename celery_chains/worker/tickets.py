@@ -51,7 +51,8 @@ class Ticket(NamedTuple):
 
     def pack(self) -> tuple[Any, ...]:
         """Plain tuples cross to a pool process several times faster than named ones."""
-        return tuple([tuple(part) if isinstance(part, tuple) else part for part in self])
+        desk, token, stamp, plain, step_of, linked = self
+        return desk[:], token, stamp and stamp[:], plain, step_of and step_of[:], linked
 
     @classmethod
     def unpack(cls, packed: tuple[Any, ...]) -> Ticket:
