@@ -21,7 +21,7 @@ from beatstore.records import Ending
 from beatstore.text import error_text
 from celery_chains.announcing import log
 from celery_chains.stamps import HEADER, Stamp
-from celery_chains.worker import gate, outcomes, tickets
+from celery_chains.worker import gate, outcomes, tickets, unacked
 from celery_chains.worker.attempt import is_foreign
 from celery_chains.worker.tickets import TICKET, Ticket
 
@@ -153,8 +153,10 @@ class Reception:
                 waits = headers.get("eta") or task.rate_limit
                 if not (name in node.linked or waits or headers.get("stamps") or TICKET in headers):
                     return untouched(message, body, ack, reject, callbacks)
-            elif self._turns_away(message):
-                return ack(logging.getLogger("celery_chains"), node.worker.consumer.connection_errors)
+            elif stamp := Stamp.from_json(headers[HEADER]):
+                if self._turns_away(message, stamp):
+                    return ack(logging.getLogger("celery_chains"), node.worker.consumer.connection_errors)
+                unacked.copy_late(message.channel, node.worker.hub)
             try:
                 return with_ticket(message, body, ack, reject, callbacks)
             except (InvalidTaskError, ContentDisallowed, DecodeError) as error:
@@ -163,15 +165,9 @@ class Reception:
 
         return handle
 
-    def _turns_away(self, message: Any) -> bool:
+    def _turns_away(self, message: Any, stamp: Stamp) -> bool:
         """A duplicate that is known for one before Celery has seen it causes no event and displaces no twin."""
-        stamp, id, task = (
-            Stamp.from_json(message.headers[HEADER]),
-            _id_of(message),
-            message.headers.get("task"),
-        )
-        if stamp is None:
-            return False
+        id, task = _id_of(message), message.headers.get("task")
         if is_foreign(self.node.dispatcher, stamp, task, id):
             return True
         suspect = stamp.again or (message.delivery_info or {}).get("redelivered") or id in state.requests
