@@ -50,7 +50,7 @@ class Database:
     def open(self) -> str:
         """Build the tables if there are none, check their version, and return the store's identity."""
         if self._identity is None:
-            self._identity = self._retrying(lambda: versions.ensure(self))
+            self._identity = self._retrying(versions.ensure, self)
         return self._identity
 
     @property
@@ -66,22 +66,22 @@ class Database:
 
         With `atomic=False` each statement commits by itself, which saves two round trips.
         """
-        self.open()
+        if self._identity is None:
+            self.open()
+        return self._retrying(self._once, work, atomic)
 
-        def once() -> tuple[T, Tx]:
-            with self.connect(atomic=atomic) as tx:
-                return work(tx), tx
-
-        return self._retrying(once)
+    def _once(self, work: Callable[[Tx], T], atomic: bool) -> tuple[T, Tx]:
+        with self.connect(atomic=atomic) as tx:
+            return work(tx), tx
 
     def read(self, work: Callable[[Tx], T]) -> T:
         return self.run(work, atomic=False)[0]
 
-    def _retrying(self, once: Callable[[], T]) -> T:
+    def _retrying(self, once: Callable[..., T], *arguments: Any) -> T:
         tried = 0
         while True:
             try:
-                return once()
+                return once(*arguments)
             except _Again as again:
                 tried += 1
                 if tried >= again.tries:
@@ -90,68 +90,84 @@ class Database:
 
     def connect(self, *, atomic: bool = True, patient: bool = False) -> contextlib.AbstractContextManager[Tx]:
         """One transaction, not retried. A `patient` one may stand idle while the caller's code runs."""
-        return (self._on_sqlite if self.context.dialect.name == "sqlite" else self._transaction)(atomic, patient)
+        transaction = _Transaction(self, atomic, patient)
+        return _on_sqlite(transaction) if self.context.dialect.name == "sqlite" else transaction
 
-    @contextlib.contextmanager
-    def _on_sqlite(self, atomic: bool, patient: bool) -> Iterator[Tx]:
-        with forking.sqlite_in_use(), self._transaction(atomic, patient) as tx:
-            yield tx
 
-    @contextlib.contextmanager
-    def _transaction(self, atomic: bool, patient: bool) -> Iterator[Tx]:
-        dialect, driver, pool = self.context.dialect, self.address.driver, self.pool
+@contextlib.contextmanager
+def _on_sqlite(transaction: _Transaction) -> Iterator[Tx]:
+    with forking.sqlite_in_use(), transaction as tx:
+        yield tx
+
+
+class _Transaction:
+    """Borrows a connection from the pool, and turns the driver's errors into ours."""
+
+    committing = False
+
+    def __init__(self, database: Database, atomic: bool, patient: bool) -> None:
+        self.database, self.pool, self.atomic, self.patient = database, database.pool, atomic, patient
+
+    def __enter__(self) -> Tx:
         try:
-            connection = pool.take()
-        except (driver.Error, TimeoutError) as error:
+            self.connection = connection = self.pool.take()
+        except (self.pool.address.driver.Error, TimeoutError) as error:
             raise StoreUnavailable(self._explain(error)) from None
-        tx, execute, committing = Tx(connection.channel, self.context), connection.channel.command, False
+        self.tx = tx = Tx(connection.channel, self.database.context)
         try:
-            if atomic:
-                (tx.pipeline.hold if tx.pipeline else execute)(connection.begin)
-            if patient and (statement := dialect.patience(True)):
-                execute(statement)
-            yield tx
-            tx.flush(wait=not atomic)
-            if patient and (statement := dialect.patience(False)):
-                execute(statement)
-            if atomic:
-                committing = True
-                execute("COMMIT")
+            if self.atomic:
+                (tx.pipeline.hold if tx.pipeline else connection.channel.command)(connection.begin)
+            if self.patient and (statement := tx.dialect.patience(True)):
+                connection.channel.command(statement)
         except BaseException as error:
-            ours = isinstance(error, driver.Error)
-            # Anything else may have interrupted the driver in the middle of a reply.
-            reusable = (ours or type(error).__module__ == "beatstore.errors") and not patient
-            if tx.pipeline:
-                tx.pipeline.forget()
-            alive = False
-            try:
-                alive = reusable and self._roll_back(execute, atomic)
-            finally:
-                (pool.give if alive else pool.drop)(connection)
-            if ours:
-                self._translate(error, alive or patient, committing)
+            self._give_up(error)
             raise
-        pool.give(connection)
+        return tx
 
-    def _roll_back(self, execute: Callable[[str], Any], atomic: bool) -> bool:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            return self._give_up(error)
         try:
-            execute("ROLLBACK" if atomic else "SELECT 1")
-        except Exception:
-            return False
-        return True
+            self.tx.flush(wait=not self.atomic)
+            if self.patient and (statement := self.tx.dialect.patience(False)):
+                self.connection.channel.command(statement)
+            if self.atomic:
+                self.committing = True
+                if self.tx.meanwhile and self.tx.pipeline:
+                    self.tx.pipeline.commit(self.tx.meanwhile)
+                else:
+                    self.connection.channel.command("COMMIT")
+        except BaseException as failure:
+            self._give_up(failure)
+            raise
+        self.pool.give(self.connection)
 
-    def _translate(self, error: BaseException, alive: bool, committing: bool) -> None:
-        driver, fault = self.address.driver, self.context.dialect.fault(error)
-        message = self._explain(error)
+    def _give_up(self, error: BaseException) -> None:
+        ours, alive = isinstance(error, self.pool.address.driver.Error), False
+        if self.tx.pipeline:
+            self.tx.pipeline.forget()
+        try:
+            # Anything else may have interrupted the driver in the middle of a reply.
+            if (ours or type(error).__module__ == "beatstore.errors") and not self.patient:
+                with contextlib.suppress(Exception):
+                    self.connection.channel.command("ROLLBACK" if self.atomic else "SELECT 1")
+                    alive = True
+        finally:
+            (self.pool.give if alive else self.pool.drop)(self.connection)
+        if ours:
+            self._translate(error, alive or self.patient)
+
+    def _translate(self, error: BaseException, alive: bool) -> None:
+        driver, fault, message = self.pool.address.driver, self.tx.dialect.fault(error), self._explain(error)
         if fault in (Fault.CONFLICT, Fault.DUPLICATE):
             raise _Again(message, _TRIES) from None
         if fault is Fault.BUSY:
             raise StoreUnavailable(message) from None
         if not alive:
-            self.close()  # after a restart of the server the idle connections are dead too
-            raise (StoreUnavailable(message) if committing else _Again(message, 2)) from None
+            self.pool.drop_idle()  # after a restart of the server those are dead too
+            raise (StoreUnavailable(message) if self.committing else _Again(message, 2)) from None
         if isinstance(error, driver.OperationalError | driver.InterfaceError | driver.InternalError):
             raise StoreUnavailable(message) from None
 
     def _explain(self, error: BaseException) -> str:
-        return f"The store at {self.label} is unavailable: {masked(' '.join(str(error).split()))}"
+        return f"The store at {self.database.label} is unavailable: {masked(' '.join(str(error).split()))}"

@@ -8,7 +8,7 @@ libpq through `psycopg.pq`.
 from __future__ import annotations
 
 import select
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from psycopg import Connection, OperationalError, capabilities, errors
@@ -54,6 +54,10 @@ class Pipeline:
     def command(self, sql: str) -> None:
         self._round_trip([(sql, ())])
 
+    def commit(self, meanwhile: Callable[[], None]) -> None:
+        """`meanwhile` is called once all is sent, and must neither raise an error nor use this connection."""
+        self._round_trip([("COMMIT", ())], meanwhile)
+
     def query(self, sql: str, parameters: Sequence[Any]) -> Sequence[Any]:
         return self._rows(self._round_trip([(sql, parameters)])[0])
 
@@ -69,7 +73,7 @@ class Pipeline:
     def execute(self, sql: str, parameters: Values) -> int:
         return sum(result.command_tuples or 0 for result in self._round_trip([(sql, each) for each in parameters]))
 
-    def _round_trip(self, statements: Sequence[Statement]) -> list[Any]:
+    def _round_trip(self, statements: Sequence[Statement], meanwhile: Callable[[], None] | None = None) -> list[Any]:
         libpq, held, self._held = self._libpq, self._held, []
         preparing: list[str | None] = []  # for each result to come: the statement that it prepares
         if not held and len(statements) == 1 and (name := self._prepared.get(statements[0][0])):
@@ -87,6 +91,9 @@ class Pipeline:
                 libpq.send_query_prepared(name, values)
             preparing.append(None)
         libpq.pipeline_sync()
+        self._flush()
+        if meanwhile:
+            meanwhile()
         results = self._receive()
         libpq.exit_pipeline_mode()
         for prepares, result in zip(preparing, results, strict=False):  # a failed commit adds a result
@@ -108,7 +115,6 @@ class Pipeline:
         return result
 
     def _receive(self) -> list[Any]:
-        self._flush()
         results: list[Any] = []
         while (result := self._next_result()) is None or result.status != ExecStatus.PIPELINE_SYNC:
             if result is not None:

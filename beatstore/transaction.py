@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from beatstore.dialects import IDLE_IN_TRANSACTION, Dialect, Values, Write
 from beatstore.model import micros
@@ -67,18 +67,21 @@ class Tx:
     name. Handing an exclusive name to its next trigger goes against it; that rare deadlock is retried.
     """
 
+    #: Says whether this process will publish a firing after the commit; those go to `outgoing`.
+    sends: Callable[[FiringRow], bool] | None = None
+    #: Runs a read on another connection. Set where this one's plain reads may come from an old snapshot.
+    elsewhere: Callable[[Callable[[Tx], Any]], Any] | None = None
+    #: Something to do while the database writes and commits. Only a `pipeline` calls it, and not always.
+    meanwhile: Callable[[], None] | None = None
+    _now: int | None = None
+
     def __init__(self, channel: Channel, context: Context) -> None:
         self.channel, self.context, self.dialect = channel, context, context.dialect
-        self.pipeline: Pipeline | None = cast("Pipeline", channel) if hasattr(channel, "hold") else None
+        self.pipeline: Pipeline | None = channel if hasattr(channel, "hold") else None  # type: ignore[assignment]
         self.events: list[Event] = []
-        #: Says whether this process will publish a firing after the commit; those go to `outgoing`.
-        self.sends: Callable[[FiringRow], bool] | None = None
         self.outgoing: list[FiringRow] = []
-        #: Runs a read on another connection. Set where this one's plain reads may come from an old snapshot.
-        self.elsewhere: Callable[[Callable[[Tx], Any]], Any] | None = None
         self.calendars: dict[str, str | None] = {}
         self._own_clock = context.clock is not None or self.dialect.clock is None
-        self._now: int | None = None
         self._speak_by = time.monotonic() + _MOST_SILENCE
         self._known: dict[tuple[str, str], tuple[Row, tuple[Any, ...]]] = {}
         self._changes: dict[str, dict[Row, str]] = {}
@@ -106,7 +109,7 @@ class Tx:
             given.setdefault("now", self.now)
         for name in compiled.lists:
             given[name] = self.dialect.members(given[name])
-        return compiled.text, tuple([given[name] for name in compiled.parameters])
+        return compiled.text, compiled.values(given)
 
     def rows(self, sql: str, /, **parameters: Any) -> Sequence[Any]:
         return self.channel.query(*self._bind(sql, parameters))
@@ -193,6 +196,8 @@ class Tx:
 
     def flush(self, tables: Iterable[str] | None = None, wait: bool = True) -> None:
         """Without `wait`, the last of the writes may travel with the next statement."""
+        if not self._changes:
+            return
         together: list[Write] = []
         weight = 0
         for table in [table for table in self._changes if tables is None or table in tables]:

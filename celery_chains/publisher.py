@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery import signals
 from celery.exceptions import SoftTimeLimitExceeded
@@ -25,6 +26,9 @@ from celery_chains.announcing import log
 from celery_chains.runtime import Runtime
 from celery_chains.stamps import HEADER, Stamp
 
+if TYPE_CHECKING:
+    from celery_chains.confirms import Confirms
+
 _BATCH = 500
 _REST = 1.0  # seconds without a try, after the broker was found to be down
 _TIMEOUT = 5
@@ -34,6 +38,12 @@ _TIMEOUT = 5
 class Published:
     receipts: list[Receipt] = field(default_factory=list)
     unsendable: list[tuple[FiringRow, str]] = field(default_factory=list)
+
+    def note(self, firing: FiringRow, outcome: Receipt | str) -> None:
+        if isinstance(outcome, Receipt):
+            self.receipts.append(outcome)
+        else:
+            self.unsendable.append((firing, outcome))
 
 
 class _Sending(threading.local):
@@ -93,6 +103,8 @@ Send = Callable[[FiringRow, Any], None]
 class _Producer(Producer):
     """Leaves out kombu's retrying, and its copying of a queue only to find that it is declared: half of a send."""
 
+    confirms: Confirms | None = None
+
     def publish(self, *args: Any, **options: Any) -> Any:
         options["retry"] = False
         return super().publish(*args, **options)
@@ -127,6 +139,10 @@ class Publisher:
         try:
             connection.ensure_connection(max_retries=len(connection.alt), interval_start=0, interval_step=0)
             producer = _Producer(connection.default_channel, auto_declare=False)
+            if connection.transport.driver_name == "py-amqp":
+                from celery_chains.confirms import Confirms
+
+                producer.confirms = Confirms(producer.channel)
         except Exception as error:
             connection.collect()
             if not self._down_until:
@@ -168,7 +184,11 @@ class Publisher:
                 size = _BATCH if len(firings) > 1 and hasattr(producer.channel, "create_publish_batch") else 1
         except Exception:
             return published
-        for some in chunks(firings, size):
+        if len(firings) > 1 and getattr(producer, "confirms", None):
+            lots: Iterable[Sequence[FiringRow]] = self._publish_ahead(firings, send, published, until)
+        else:
+            lots = chunks(firings, size)
+        for some in lots:
             for last_try in (False, True):  # the first may only show that the connection had gone stale
                 try:
                     self._publish_together(some, send, published)
@@ -186,15 +206,42 @@ class Publisher:
                 break
         return published
 
+    def _publish_ahead(
+        self, firings: Sequence[FiringRow], send: Send, published: Published, until: float
+    ) -> Iterator[list[FiringRow]]:
+        """Send runs of tracked firings ahead of their confirms. Yields those that must go one by one.
+
+        One bad message leaves those around it in doubt, and nothing would drop the copy of an untracked firing.
+        """
+        for tracked, run in itertools.groupby(firings, lambda firing: firing.tracked):
+            left = list(run)
+            if tracked and len(left) > 1:
+                done = self._send_run(left, send, published, until)
+                left = [firing for firing in left if firing.id not in done]
+            if time.monotonic() > until:
+                return
+            yield from ([firing] for firing in left)
+
+    def _send_run(self, firings: list[FiringRow], send: Send, published: Published, until: float) -> set[str]:
+        """Returns the ids of those that are dealt with."""
+        sent = []
+        with contextlib.suppress(Exception), self.producer() as producer, producer.confirms.together():
+            for firing in firings:
+                first, outcome = producer.confirms.sent + 1, self._send(firing, send, producer)
+                sent.append((firing, outcome, range(first, producer.confirms.sent + 1)))
+                if time.monotonic() > until:
+                    break
+        taken = [(firing, outcome) for firing, outcome, numbers in sent if producer.confirms.has_taken(numbers)]
+        for firing, outcome in taken:
+            published.note(firing, outcome)
+        return {firing.id for firing, _ in taken}
+
     def _publish_together(self, firings: Sequence[FiringRow], send: Send, published: Published) -> None:
         with self.producer() as producer, producer.batch() if len(firings) > 1 else contextlib.nullcontext():
             outcomes = [self._send(firing, send, producer) for firing in firings]
         # Only now has a batch left this process.
         for firing, outcome in zip(firings, outcomes, strict=True):
-            if isinstance(outcome, Receipt):
-                published.receipts.append(outcome)
-            else:
-                published.unsendable.append((firing, outcome))
+            published.note(firing, outcome)
 
     def _send(self, firing: FiringRow, send: Send, producer: Any) -> Receipt | str:
         _sending.runtime, _sending.firing, _sending.receipt = self.runtime, firing, None

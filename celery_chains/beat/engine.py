@@ -15,6 +15,7 @@ from beatstore.model import SECOND, Key, micros
 from beatstore.rows import LIVE_ENTRY, UNUSABLE, FiringRow, TriggerRow
 from celery_chains import codec, decorators
 from celery_chains.beat import entries
+from celery_chains.beat.backlog import Backlog
 from celery_chains.beat.declaring import Declarations
 from celery_chains.beat.live import LiveSchedules
 from celery_chains.dispatcher import Dispatcher
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 BATCH = 500  # triggers fired in one transaction
 _LOOK_AHEAD = 40 * BATCH  # due ids read at once: ranking them costs as much as there are due
+_LONGEST_STEP = 0.5  # seconds after which a step takes no further batch
 _BREATH = 0.005  # seconds after a round, so that triggers falling due one by one are still fired together
 
 
@@ -39,6 +41,7 @@ class Engine:
         self.foreign: set[str] = set()
         self._triggers: deque[str] = deque()
         self._firings: deque[str] = deque()
+        self._backlog = Backlog(dispatcher, self._accepts)
         self._fresh_until = 0.0
         self._progress = False
         dispatcher.can_send, dispatcher.send = self._can_send, self._send
@@ -63,7 +66,7 @@ class Engine:
         return any([file.look(self.runtime, self.reports) for file in self.declarations.files])  # noqa: C419
 
     def step(self) -> float:
-        """Fire or send one batch. Returns how many seconds may pass before the next step."""
+        """Fire or send a few batches. Returns how many seconds may pass before the next step."""
         poll = self.runtime.settings.poll_interval
         self.live.step()
         if not (self._triggers or self._firings) or time.monotonic() > self._fresh_until:
@@ -74,15 +77,21 @@ class Engine:
             ids = _take(self._firings)
             self.foreign.update(self.dispatcher.send_due(ids))
         if self._triggers:
-            ids = _take(self._triggers)
-            foreign, tx = self.dispatcher.commit(lambda tx: polling.fire_due(tx, ids, self._accepts))
-            self.foreign.update(foreign)
-            self._progress |= bool(tx.events)
-            self.dispatcher.follow_up(tx)
+            self._fire()
         if self._triggers or self._firings:
             return 0
         # What was due and is locked by someone else would otherwise be asked for in a tight loop.
         return _BREATH if self._progress else min(poll.total_seconds(), 10 * _BREATH)
+
+    def _fire(self) -> None:
+        give_way = time.monotonic() + _LONGEST_STEP
+        try:
+            while self._triggers and time.monotonic() < give_way:
+                foreign, progress = self._backlog.fire(_take(self._triggers))
+                self.foreign.update(foreign)
+                self._progress |= progress
+        finally:
+            self._backlog.finish()
 
     def _look(self, ahead: int) -> float:
         began = time.monotonic()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import signal
@@ -208,6 +209,7 @@ class Scheduler(beat.Scheduler):
             self._census = census
         if starting:
             declared.point_out_removed()
+            gc.freeze()  # the modules and declarations are here to stay, and a burst would walk them again and again
             log(logging.INFO, f"{node.row.name} fires from {self.runtime.database.label}.")
         self._review_at = time.monotonic() + min(_REVIEW_EVERY, self.runtime.settings.heartbeat.total_seconds())
 

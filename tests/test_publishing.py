@@ -1,0 +1,103 @@
+"""Many firings on their way to a real broker at once."""
+
+from collections import Counter
+
+import pytest
+from celery import signals
+from kombu import Queue
+
+from beatstore import outbox
+from beatstore.errors import StoreUnavailable
+from beatstore.rows import FiringRow
+from celery_chains.beat.backlog import Backlog
+from celery_chains.dispatcher import Dispatcher
+from celery_chains.publisher import Publisher
+from tests.workers.support import new_shop
+
+
+def delivered(shop, queue=None):
+    return Counter(message.headers["id"] for message in shop.broker.messages(queue))
+
+
+def publish(shop, routes, tracked=True):
+    """One firing for each dict of options. Returns the places of those that got a receipt."""
+    firings = [FiringRow(str(n), "shop.act", 0, tracked=tracked) for n in range(len(routes))]
+
+    def send(firing, producer):
+        shop.app.send_task(
+            firing.task, task_id=firing.id, producer=producer, ignore_result=True, **routes[int(firing.id)]
+        )
+
+    publisher = Publisher(shop.chains._runtime)
+    try:
+        published = publisher.publish(firings, send)
+    finally:
+        publisher.close()
+    assert not published.unsendable
+    return sorted(int(receipt.firing.id) for receipt in published.receipts)
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_a_full_queue_refuses_only_its_own_messages(tracked):
+    with new_shop("sqlite", "rabbitmq") as shop:
+        name, limit = shop.broker.queue("full"), {"x-max-length": 3, "x-overflow": "reject-publish"}
+        full = {"queue": Queue(name, queue_arguments=limit)}
+        taken = publish(shop, [{}, full] * 6, tracked)
+        assert taken == [0, 1, 2, 3, 4, 5, 6, 8, 10]
+        assert delivered(shop) + delivered(shop, name) == Counter(map(str, taken))
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_a_message_that_closes_the_channel_stops_no_other(tracked):
+    with new_shop("sqlite", "rabbitmq") as shop:
+        nowhere = {
+            "exchange": shop.broker.queue("missing"),
+            "routing_key": "x",
+            "exchange_type": "topic",
+            "declare": [],
+        }
+        taken = publish(shop, [{}] * 20 + [nowhere] + [{}] * 20, tracked)
+        found = delivered(shop)
+        assert taken == [n for n in range(41) if n != 20] == sorted(map(int, found))
+        assert max(found.values()) <= 1 + tracked  # only the gate can drop a copy
+
+
+@pytest.fixture
+def backlog():
+    """Thirty due jobs, and the ids of those that have been published."""
+    with new_shop("postgres", "redis") as shop:
+        shop.ids = [job.id for job in shop.chains.batch([shop.call("return")] * 30).jobs]
+        shop.backlog, shop.sent = Backlog(Dispatcher(shop.chains._runtime), bool), []
+
+        def note(headers, **_):
+            shop.sent.append(headers["id"])
+
+        signals.after_task_publish.connect(note)
+        yield shop
+        signals.after_task_publish.disconnect(note)
+
+
+@pytest.mark.parametrize(("tracked", "sent"), [(True, [10, 10, 20]), (False, [10, 20, 30])])
+def test_a_batch_of_a_backlog_is_published_with_the_next_commit_if_it_is_tracked(backlog, monkeypatch, tracked, sent):
+    monkeypatch.setattr("celery_chains.beat.backlog._BRISK", 3600)
+    backlog.read(lambda tx: tx.execute("UPDATE {triggers} SET tracked = :tracked", tracked=tracked))
+    for start, expected in zip((0, 10, 20), sent, strict=True):
+        assert backlog.backlog.fire(backlog.ids[start : start + 10]) == ([], True)
+        assert len(backlog.sent) == expected
+    backlog.backlog.finish()
+    assert delivered(backlog) == Counter(backlog.ids)
+    assert {firing.state for firing in backlog.chains.running(include_queued=True)} == ({"sent"} if tracked else set())
+
+
+def test_an_error_after_publishing_does_not_spoil_the_commit_that_is_under_way(backlog, monkeypatch):
+    def fail(*_):
+        raise StoreUnavailable("gone")
+
+    monkeypatch.setattr("celery_chains.beat.backlog._BRISK", 3600)
+    for start in (0, 10):
+        backlog.backlog.fire(backlog.ids[start : start + 10])
+    monkeypatch.setattr(outbox, "mark_sent", fail)
+    with pytest.raises(StoreUnavailable, match="gone"):
+        backlog.backlog.fire(backlog.ids[20:])
+    assert delivered(backlog) == Counter(backlog.ids)
+    assert len(list(backlog.chains.running(include_queued=True))) == 30
