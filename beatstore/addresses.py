@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import os
 import re
-from importlib import import_module
 from typing import Any, Protocol
 from urllib.parse import parse_qsl, unquote, urlencode
 
+from beatstore import importing
 from beatstore.dialects import Dialect, dialect_named
 from beatstore.errors import InvalidSettings
 from beatstore.text import masked
@@ -52,7 +52,7 @@ class PlainAddress:
         self.file = arguments["database"] if module == "sqlite3" else None
         self.arguments = dialect.connect_args(module) | arguments
         try:
-            self.driver: Any = import_module(module)
+            self.driver: Any = importing.load(module)
         except ImportError as error:
             raise missing_driver(self.label, dialect, error) from None
         self.paramstyle: str = self.driver.paramstyle

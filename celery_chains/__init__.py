@@ -3,7 +3,6 @@
 Every `celery` command imports this package, so each name is loaded only when it is first used.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -94,11 +93,13 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        from beatstore.importing import load
+
         if name == "signals":
-            return import_module("celery_chains.signals")
+            return load("celery_chains.signals")
         if name not in _HOMES:
             raise AttributeError(f"module 'celery_chains' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        value = globals()[name] = getattr(load(_HOMES[name]), name)
         return value
 
     def __dir__():

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from logging import ERROR, INFO, WARNING
 from typing import Any, NamedTuple
 
+import celery_chains as public  # which loads the classes of listings at their first use
 from beatstore.model import Outcome, instant
 from beatstore.text import one_line
 from beatstore.transaction import Event
 from celery_chains import signals
 from celery_chains.runtime import Runtime
-from celery_chains.views import Progress, Record
 
 logger = logging.getLogger("celery_chains")
 
@@ -84,7 +84,7 @@ _TELLINGS = {
         INFO,
         lambda row: f"Firing {_firing(row)} ended as {row.outcome}. {row.reason or ''}".rstrip(),
         signals.firing_finished,
-        lambda row: _about(row, id=row.id, outcome=Outcome(row.outcome), record=Record.of(row)),
+        lambda row: _about(row, id=row.id, outcome=Outcome(row.outcome), record=public.Record.of(row)),
     ),
     "batch_finished": _Telling(
         INFO,
@@ -94,7 +94,7 @@ _TELLINGS = {
             "id": row.id,
             "name": row.name,
             "outcome": Outcome.FAILED if row.failed else Outcome.SUCCEEDED,
-            "progress": Progress.of(row),
+            "progress": public.Progress.of(row),
         },
     ),
     "continues": _Telling(INFO, lambda row: f"Firing {_firing(row)} is not over. {row.reason or ''}".rstrip()),

@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
+import celery_chains as public  # which loads the classes of listings at their first use
 from beatstore import declarations, links, pausing, queries, records, retrying, starting, stopping, triggers
 from beatstore.errors import InvalidSchedule, InvalidTrigger, NotFound
 from beatstore.model import MAX_GROUP, Key, On, Outcome, State, micros, new_id
@@ -26,10 +27,11 @@ from celery_chains.runtime import runtime_of
 from celery_chains.schedules import app_zone
 from celery_chains.scopes import Borrowed, Scope
 from celery_chains.trigger import Trigger, as_instant, as_key
-from celery_chains.views import Firing, MisfireRecord, Record, TriggerInfo
 
 if TYPE_CHECKING:
     from celery import Celery
+
+    from celery_chains.views import Firing, MisfireRecord, Record, TriggerInfo
 
 T = TypeVar("T")
 Veto = TypeVar("Veto", bound=Callable[[Context], object])
@@ -153,7 +155,7 @@ class Chains:
         rows = self._scope.read(
             lambda tx: queries.show_blocked(tx, [row] if (row := triggers.find(tx, ref, "")) else [])
         )
-        return TriggerInfo.of(rows[0], self) if rows else None
+        return public.TriggerInfo.of(rows[0], self) if rows else None
 
     def _pages(self, page: Callable[[Tx, Any], list[T]]) -> Iterator[T]:
         last = None
@@ -174,7 +176,7 @@ class Chains:
             None if task is None else Call.of(task, {}).name,
         )
         rows = self._pages(lambda tx, last: queries.triggers(tx, _PAGE, last and last.key, *filters))
-        return (TriggerInfo.of(row, self) for row in rows)
+        return (public.TriggerInfo.of(row, self) for row in rows)
 
     def history(
         self,
@@ -190,13 +192,15 @@ class Chains:
             None if outcome is None else Outcome(outcome),
             None if batch is None else _id(batch),
         )
-        return map(Record.of, self._pages(lambda tx, last: queries.history(tx, _PAGE, last and last.seq, *filters)))
+        return map(
+            public.Record.of, self._pages(lambda tx, last: queries.history(tx, _PAGE, last and last.seq, *filters))
+        )
 
     def misfires(self, trigger: Ref | None = None) -> Iterator[MisfireRecord]:
         """Newest first."""
         key = None if trigger is None else self._key_of(trigger)
         return map(
-            MisfireRecord.of,
+            public.MisfireRecord.of,
             self._pages(lambda tx, last: queries.misfires(tx, _PAGE, last and last.seq, key)),
         )
 
@@ -215,7 +219,7 @@ class Chains:
     def running(self, include_queued: bool = False) -> Iterator[Firing]:
         """The firings that a worker is running; with `include_queued`, all that have no outcome yet."""
         rows = self._pages(lambda tx, last: queries.firings(tx, _PAGE, last.id if last else "", not include_queued))
-        return map(Firing.of, rows)
+        return map(public.Firing.of, rows)
 
     def update(self, key: Ref, **fields: Any) -> None:
         """Change some fields of a trigger. A changed schedule counts from now."""

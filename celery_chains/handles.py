@@ -12,15 +12,16 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import celery_chains as public  # which loads the classes of listings at their first use
 from beatstore import queries, records, starting
 from beatstore.errors import InvalidTrigger, NotFound
 from beatstore.model import On, Outcome, instant, instant_or_none
 from beatstore.rows import BatchRow
 from beatstore.transaction import Tx
-from celery_chains.views import Progress, Record
 
 if TYPE_CHECKING:
     from celery_chains.client import Chains
+    from celery_chains.views import Progress, Record
 
 T = TypeVar("T")
 
@@ -93,7 +94,7 @@ class Job(_Handle):
 
     def wait(self, timeout: float | timedelta | None = None) -> Record:
         """Returns on any outcome, a discard too, or raises TimeoutError."""
-        return Record.of(self._wait(lambda tx: queries.outcome_of(tx, self.id), timeout))
+        return public.Record.of(self._wait(lambda tx: queries.outcome_of(tx, self.id), timeout))
 
 
 class Batch(_Handle):
@@ -171,7 +172,7 @@ class Batch(_Handle):
         return jobs
 
     def progress(self) -> Progress:
-        return Progress.of(self._chains._scope.read(self._read))
+        return public.Progress.of(self._chains._scope.read(self._read))
 
     def members(self) -> Iterator[Record]:
         """The records of the members that have one, in order."""
@@ -179,7 +180,7 @@ class Batch(_Handle):
 
     def wait(self, timeout: float | timedelta | None = None) -> Progress:
         """Returns once every member has ended, or raises TimeoutError."""
-        return Progress.of(self._wait(self._finished, timeout))
+        return public.Progress.of(self._wait(self._finished, timeout))
 
     def _finished(self, tx: Tx) -> BatchRow | None:
         row = self._read(tx) if self.missing else tx.get(BatchRow, self.id)
@@ -189,4 +190,4 @@ class Batch(_Handle):
 def members(read: Callable[[Callable[[Tx], Any]], Any], batch_id: str) -> Iterator[Record]:
     batch = read(lambda tx: tx.get(BatchRow, batch_id))
     for low in range(0, batch.total if batch else 0, _PAGE):
-        yield from map(Record.of, read(lambda tx: queries.member_records(tx, batch_id, low, low + _PAGE)))  # noqa: B023
+        yield from map(public.Record.of, read(lambda tx: queries.member_records(tx, batch_id, low, low + _PAGE)))  # noqa: B023
