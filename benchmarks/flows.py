@@ -42,7 +42,7 @@ def hops(plan, targets=True):
     short, long = plan.size(100, least=3), plan.size(500, least=3)
     result = Result(f"chains of {short:,} and {long:,}")
     with _running(plan, CANVAS, result, results=True) as rigs:
-        _take_turns(rigs, plan.repeats(7), result, "a hop, short chain", "ms", _hop, short)
+        _take_turns(rigs, plan.repeats(15), result, "a hop, short chain", "ms", _hop, short)
         _take_turns(rigs, plan.repeats(5), result, "a hop, long chain", "ms", _hop, long)
     if targets:
         result.compare("a hop, short chain", US, CANVAS, most=2, aim=1.5)

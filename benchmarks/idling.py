@@ -1,6 +1,7 @@
 """A scheduler with much stored and nothing due."""
 
 import time
+from contextlib import ExitStack
 
 from benchmarks import loading
 from benchmarks.bursts import REDBEAT, SCHEDULERS, STOCK
@@ -8,32 +9,39 @@ from benchmarks.results import Result
 from benchmarks.rig import US, Failed, Rig, progress
 
 _TICK = 0.1  # our default poll interval, which the peers are given too
-_WINDOW = 8
+_WINDOW = 6
 
 
 def idle(plan):
     ours, theirs = plan.size(1_000_000, least=2), plan.size(100_000)
     result = Result(f"{ours:,} triggers and {ours:,} awaiting" + ("" if plan.only_us else f"; peers {theirs:,}"))
     due = int(time.time()) + 3600
-    for side in plan.sides(REDBEAT, STOCK):
-        progress(f"  {side}, loading")
-        with Rig(plan, side) as rig:
-            env = {"BENCH_TICKS": "1"}
-            if side == US:
-                loading.copy_ours(rig, ours, due)
-            else:
-                rig.configure(beat_max_loop_interval=_TICK)
-            if side == REDBEAT:
-                loading.store_redbeat(rig, theirs, due, warm_up=0)
-            elif side == STOCK:
-                env["BENCH_ENTRIES"] = f"{theirs} {due} 0"
-            for repeat in range(1 if side == STOCK else plan.repeats(3)):
-                progress(f"  {side}, repeat {repeat + 1}")
-                _watch(rig, env, result)
+    with ExitStack() as stack:
+        sides = [_load(stack.enter_context(Rig(plan, side)), ours, theirs, due) for side in plan.sides(REDBEAT, STOCK)]
+        for repeat in range(plan.repeats(9)):
+            progress(f"  repeat {repeat + 1}")
+            for rig, env in sides:
+                if not repeat or rig.side != STOCK:
+                    _watch(rig, env, result)
     result.limit("CPU a tick", US, 1)
     result.compare("peak memory, beat", US, REDBEAT, most=1.3)
     result.compare("start-up", US, REDBEAT, most=1.3)
     return result
+
+
+def _load(rig, ours, theirs, due):
+    """Returns the rig, and the environment of its beat."""
+    progress(f"  {rig.side}, loading")
+    env = {"BENCH_TICKS": "1"}
+    if rig.side == US:
+        loading.copy_ours(rig, ours, due)
+    else:
+        rig.configure(beat_max_loop_interval=_TICK)
+    if rig.side == REDBEAT:
+        loading.store_redbeat(rig, theirs, due, warm_up=0)
+    elif rig.side == STOCK:
+        env["BENCH_ENTRIES"] = f"{theirs} {due} 0"
+    return rig, env
 
 
 def _watch(rig, env, result):

@@ -19,7 +19,7 @@ def describe():
     with connect(os.environ["CHAINS_TEST_POSTGRES"]) as connection:
         postgres, *settings = (
             (name, connection.exec_driver_sql(f"SHOW {name}").scalar())
-            for name in ("server_version", "fsync", "synchronous_commit", "shared_buffers")
+            for name in ("server_version", "fsync", "synchronous_commit", "autovacuum", "shared_buffers")
         )
     with redis.Redis.from_url(os.environ["CHAINS_TEST_REDIS"]) as client:
         info = client.info()

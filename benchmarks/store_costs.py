@@ -85,10 +85,18 @@ def churn(plan):
             driver.run(firings)
             if second in (window, seconds):
                 _survey(rig, driver, result, "before" if second == window else "after", window)
+            if second % 60 == 0:
+                _vacuum(rig)
             if second % 300 == 0:
                 progress(f"  {second // 60} of {seconds // 60} minutes")
         result.add("real time taken", US, "s", time.monotonic() - began)
     return result
+
+
+def _vacuum(rig):
+    """As autovacuum would once a minute. It goes by the real clock, and may be off on a test server."""
+    with connect(rig.store.url) as connection:
+        connection.exec_driver_sql(f"VACUUM ANALYZE {rig.store.prefix}triggers, {rig.store.prefix}firings")
 
 
 def _survey(rig, driver, result, when, window):
