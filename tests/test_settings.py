@@ -102,7 +102,9 @@ app = celery.Celery(broker="memory://")
 app.conf.update(chains_store_url={store.url!r}, chains_table_prefix={store.prefix!r}, chains_lost_after=20)
 app.conf.beat_schedule = dict(entry=dict(task="t", schedule=60, options=dict(chains=dict(overlap="skip"))))
 chains = Chains(app)
-scheduled(Cron("0 2 * * *"))(app.task(lambda: None))
+@scheduled(Cron("0 2 * * *"))
+@app.task
+def report(): ...
 chains.enqueue("t")
 Scheduler(app).tick()
 print(len(list(chains.triggers())), *sys.modules.keys() & {{"sqlalchemy", "alembic", "pydantic", "rapidjson"}})
