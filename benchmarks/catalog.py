@@ -33,8 +33,9 @@ for part, label, plan in (
     ("rabbitmq", "RabbitMQ", {"broker": "rabbitmq"}),
 ):
     for name, measure, repeats in (
-        ("triggers", partial(bursts.stored_triggers, peers=(bursts.REDBEAT, bursts.LOOP)), 1),
+        ("triggers", partial(bursts.stored_triggers, peers=(bursts.REDBEAT, bursts.LOOP)), 3),
         ("hops", partial(flows.hops, targets=False), 3),
+        ("tracked", partial(flows.tracked, targets=False), 3),
     ):
         title = f"{MAIN[name].title}, on {label}"
         ROWS[f"{name}-{part}"] = Row("other-parts", title, measure, plan | {"most_repeats": repeats})

@@ -1,5 +1,6 @@
 """Work that goes through a worker. Both sides stay up and take turns, so that they meet the same noise."""
 
+import functools
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -44,18 +45,22 @@ def hops(plan, targets=True):
     with _running(plan, CANVAS, result, results=True) as rigs:
         _take_turns(rigs, plan.repeats(15), result, "a hop, short chain", "ms", _hop, short)
         _take_turns(rigs, plan.repeats(5), result, "a hop, long chain", "ms", _hop, long)
+        with_handlers = functools.partial(_hop, handlers=True)
+        _take_turns(rigs[:1], plan.repeats(7), result, "a hop that discards a handler", "ms", with_handlers, short)
     if targets:
         result.compare("a hop, short chain", US, CANVAS, most=2, aim=1.5)
         result.compare("a hop, long chain", US, CANVAS, most=1, aim=0.7)
     return result
 
 
-def _hop(rig, length):
+def _hop(rig, length, handlers=False):
     """From the first task's start to the last one's, over the hops between them."""
     if rig.ours:
         with rig.chains.transaction() as tx:
             job = tx.enqueue(rig.mark.si(0))
             for number in range(1, length):
+                if handlers:
+                    job.then(rig.mark.si(-1), on="failure")
                 job = job.then(rig.mark.si(number))
     else:
         _kept = chain(*(rig.mark.si(number) for number in range(length))).apply_async()
@@ -89,12 +94,13 @@ def _batch(rig, size):
     return ended - began
 
 
-def tracked(plan):
+def tracked(plan, targets=True):
     size = plan.size(4000)
     result = Result(f"{size:,} tasks")
     with _running(plan, PLAIN, result) as rigs:
         _take_turns(rigs, plan.repeats(5), result, RATE, "/s", lambda rig, n: _drain(rig, n, rig.ours), size)
-    result.compare(RATE, US, PLAIN, least=0.5, aim=0.7, paired=True)
+    if targets:
+        result.compare(RATE, US, PLAIN, least=0.5, aim=0.7, paired=True)
     return result
 
 

@@ -14,7 +14,7 @@ from kombu.transport import virtual
 
 from celery_chains.stamps import HEADER, Stamp
 
-DELAY = 0.1  # seconds
+DELAY = 0.1  # seconds, at most, until a message that is still held is copied
 
 
 def copy_late(channel: Any, hub: Any) -> None:
