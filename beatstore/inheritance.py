@@ -19,28 +19,19 @@ def merged_payload(parent: str, own: str) -> str:
     return to_json(json.loads(parent) | json.loads(own))
 
 
-def _told(parent: RecordRow, with_result: bool) -> dict[str, str | None]:
-    return {
-        "id": parent.id,
-        "task": None if parent.id == parent.batch_id else parent.task,
-        "outcome": parent.outcome,
-        "error": None if parent.outcome == Outcome.SUCCEEDED else parent.reason,
-        "message": parent.message,
-        "result": parent.result if with_result else None,
-    }
-
-
-def for_discard(parent: RecordRow, pass_result: bool) -> str:
-    """What a discarded child sees if it is retried. History may not have its parent then, or not all of it."""
-    return to_json(_told(parent, pass_result))
-
-
 def inherit(child: TriggerRow, parent: RecordRow) -> str | None:
     """Copy what the child needs, so that it owes nothing to history. Returns why it cannot run, if so."""
     is_batch = parent.id == parent.batch_id
     child.released_by = parent.id
     child.root_id = None if is_batch else parent.root_id or parent.id
-    told = _told(parent, child.pass_result or not is_batch)
+    told = {
+        "id": parent.id,
+        "task": None if is_batch else parent.task,
+        "outcome": parent.outcome,
+        "error": None if parent.outcome == Outcome.SUCCEEDED else parent.reason,
+        "message": parent.message,
+        "result": parent.result if child.pass_result or not is_batch else None,
+    }
     own, merged, trouble = child.payload, merged_payload(parent.payload, child.payload), None
     if parent.payload_error:
         trouble = f"Its parent's payload could not be kept: {parent.payload_error}"

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from beatstore import inheritance
 from beatstore.errors import InvalidTrigger
 from beatstore.model import Key, On, Outcome, new_id, releases
 from beatstore.rows import LinkRow, RecordRow
@@ -108,7 +107,6 @@ def _reachable(ended: RecordRow, links_below: Callable[[Collection[str]], list[L
 
 
 def _discard(link: LinkRow, parent: RecordRow) -> RecordRow:
-    definition = {"pass_result": bool(link.pass_result), "exclusive_name": link.exclusive_name}
     return RecordRow(
         id=new_id(),
         task=link.child,
@@ -120,5 +118,5 @@ def _discard(link: LinkRow, parent: RecordRow) -> RecordRow:
         message=link.message,
         payload=parent.payload,
         payload_error=parent.payload_error,
-        definition=json.dumps(definition | {"inherited": inheritance.for_discard(parent, bool(link.pass_result))}),
+        definition=json.dumps({"pass_result": bool(link.pass_result), "exclusive_name": link.exclusive_name}),
     )

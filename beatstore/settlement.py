@@ -195,7 +195,6 @@ class Settlement:
             self.wake(child)
 
     def _discard(self, child: TriggerRow, parent: RecordRow | None, reason: str) -> None:
-        child.inherited = inheritance.for_discard(parent, child.pass_result) if parent else None
         record = self.end_trigger(child, Outcome.DISCARDED, reason)
         if parent:
             record.parent_id, record.payload_error = parent.id, parent.payload_error
