@@ -156,7 +156,7 @@ class Reception:
             elif stamp := Stamp.from_json(headers[HEADER]):
                 if self._turns_away(message, stamp):
                     return ack(logging.getLogger("celery_chains"), node.worker.consumer.connection_errors)
-                unacked.copy_late(message.channel, node.worker.hub)
+                unacked.copy_late(message.channel, node)
             try:
                 return with_ticket(message, body, ack, reject, callbacks)
             except (InvalidTaskError, ContentDisallowed, DecodeError) as error:

@@ -8,27 +8,31 @@ store sends a dead worker's firings again by itself, so their copies are made la
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from kombu.transport import virtual
 
 from celery_chains.stamps import HEADER, Stamp
 
+if TYPE_CHECKING:
+    from celery_chains.worker.worker_node import WorkerNode
+
 DELAY = 0.1  # seconds, at most, until a message that is still held is copied
 
 
-def copy_late(channel: Any, hub: Any) -> None:
+def copy_late(channel: Any, node: WorkerNode) -> None:
     """From its next message on, if this is a Redis channel of a worker that has an event loop."""
     qos = getattr(channel, "qos", None)
-    if hub is not None and type(qos).__module__ == "kombu.transport.redis" and "append" not in vars(qos):
-        _LateCopies(qos, hub)
+    if type(qos).__module__ == "kombu.transport.redis" and "append" not in vars(qos) and node.worker.hub is not None:
+        _LateCopies(qos, node)
 
 
 class _LateCopies:
     """Stands in front of four methods of one channel's QoS. Only the event loop's thread calls them."""
 
-    def __init__(self, qos: Any, hub: Any) -> None:
-        self.qos, self.hub = qos, hub
+    def __init__(self, qos: Any, node: WorkerNode) -> None:
+        self.qos, self.node = qos, node
         self.uncopied: dict[str, Any] = {}
         self._timed = False
         self._append, self._ack, self._reject, self._restore = qos.append, qos.ack, qos.reject, qos.restore_unacked
@@ -36,18 +40,19 @@ class _LateCopies:
 
     def append(self, message: Any, tag: str) -> None:
         stamp = Stamp.from_json((message.headers or {}).get(HEADER))
-        if stamp is None or stamp.follows is not None:  # the store could not send it again
+        # The store sends again only its own messages, and only to a queue that it knows to be served.
+        if stamp is None or stamp.follows is not None or stamp.queue not in self.node.served:
             self._append(message, tag)
             return
         self.uncopied[tag] = message
         virtual.QoS.append(self.qos, message, tag)  # which counts it against the prefetch
         if not self._timed:
             self._timed = True
-            self.hub.call_later(DELAY, self.copy)
+            self.node.worker.hub.call_later(DELAY, self.copy)
 
     def ack(self, tag: str) -> None:
         if self.uncopied.pop(tag, None) is None:
-            self._ack(tag)
+            self._unless_gone(self._ack, tag)
         else:
             virtual.QoS.ack(self.qos, tag)
 
@@ -55,13 +60,24 @@ class _LateCopies:
         self._timed = False
         with contextlib.suppress(*self.qos.channel.connection_errors):
             for tag, message in list(self.uncopied.items()):
-                self._append(message, tag)
+                self._unless_gone(self._append, message, tag)
                 del self.uncopied[tag]
 
-    def reject(self, *args: Any, **kwargs: Any) -> None:
+    def reject(self, tag: str, requeue: bool = False) -> None:
         self.copy()  # kombu requeues from the copy
-        self._reject(*args, **kwargs)
+        self._unless_gone(self._reject, tag, requeue)
 
-    def restore(self, *args: Any, **kwargs: Any) -> None:
+    def restore(self, client: Any = None) -> None:
         self.copy()
-        self._restore(*args, **kwargs)
+        try:
+            self._unless_gone(self._restore, client)
+        finally:
+            self.qos._delivered.clear()  # kombu insists on that if the channel is closed again
+
+    def _unless_gone(self, call: Callable[..., None], *args: Any) -> None:
+        """On a connection that the worker has given up, kombu fails with an error that would end the worker."""
+        try:
+            call(*args)
+        except AttributeError:
+            if getattr(self.qos.channel.connection, "client", None) is not None:
+                raise

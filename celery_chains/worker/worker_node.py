@@ -50,6 +50,8 @@ class WorkerNode(Node):
         self.desk = Desk(self.row.id, str(self.spool.folder), os.getpid(), worker.time_limit)
         gate.stations[self.row.id, os.getpid()] = self.dispatcher, self.spool
         self.linked = frozenset(link.parent for link in self.links)
+        #: The queues that the store knows this worker to serve.
+        self.served: frozenset[str] = frozenset()
         #: The requests that Celery still has and that have a ticket, or may need one while they wait.
         self.deliveries: weakref.WeakSet[Any] = weakref.WeakSet()
         self._leftovers = self.spool.left_by_others()
@@ -65,6 +67,7 @@ class WorkerNode(Node):
 
     def join(self) -> None:
         super().join()
+        self.served = frozenset(json.loads(self.row.queues))
         self._relink(self.dispatcher.read(links.linked_tasks))
 
     def issue_ticket(self, request: Any) -> None:
@@ -108,7 +111,7 @@ class WorkerNode(Node):
             nodes.reach(tx, queue, priority, taken_at)
         if (queues := json.dumps(self._queues())) != self.row.queues:
             nodes.serve(tx, self.row.id, json.loads(queues))
-            self.row.queues = queues
+            self.row.queues, self.served = queues, frozenset(json.loads(queues))
         self.spool.keep_fresh()
 
     def on_pulse(self) -> None:

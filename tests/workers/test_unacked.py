@@ -7,7 +7,7 @@ import redis
 
 from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.workers.support import MORTAL, SHOP, new_shop
+from tests.workers.support import MORTAL, QUICK, SHOP, new_shop
 
 NEVER = SHOP.read_text() + "\nfrom celery_chains.worker import unacked\nunacked.DELAY = 3600\n"
 NO_RESENDS = {"chains_resend_after": 3600}
@@ -74,3 +74,35 @@ def test_those_with_no_copy_outlive_their_worker(how):
         shop.worker(concurrency=1)
         for job in jobs:
             assert shop.ended(job, "succeeded").attempts == len(shop.runs(job)) == 1
+
+
+TOPIC = """
+from kombu import Exchange, Queue
+app.conf.task_queues = [Queue("feeds", Exchange("news", "topic"), routing_key="feed.#")]
+"""
+
+
+def test_one_that_the_store_would_not_send_again_is_copied_at_once():
+    with new_shop("sqlite", "redis", NO_RESENDS, NEVER + TOPIC) as shop:
+        shop.open(concurrency=1, queues=["feeds"])
+        shop.started("hold", options={"queue": "feeds", "routing_key": "feed.first"})
+        job = shop.enqueue("return", options={"exchange": "news", "routing_key": "feed.second"})
+        wait_until(lambda: copies(shop) == 1)
+        assert shop.firing(job).queue != "feeds"
+
+
+@pytest.mark.parametrize("delay", [0.1, 4])
+def test_a_worker_outlives_redis_dying_under_the_messages_that_it_holds(delay):
+    settings = QUICK | {"task_acks_late": True, "broker_connection_max_retries": None}
+    with Redis() as server, new_shop("sqlite", server, settings, NEVER.replace("3600", str(delay))) as shop:
+        worker = shop.open(concurrency=1)
+        shop.ended(shop.enqueue("return"), "succeeded")
+        blocker, jobs = prefetch(shop, 2)
+        server.kill()
+        worker.wait_for_log("Connection to broker lost")
+        server.wipe()
+        shop.outlast(worker, delay)
+        shop.release(blocker)
+        for job in (blocker, *jobs):
+            assert shop.ended(job, "succeeded").attempts == len(shop.runs(job)) == 1
+        assert worker.alive and "Unrecoverable error" not in worker.logs()
