@@ -8,6 +8,9 @@ from typing import Any
 
 from amqp.exceptions import MessageNacked
 
+#: The most messages that go ahead of their confirms, and so are in doubt if the broker stalls.
+WINDOW = 32
+
 
 class Confirms:
     """Takes over a new channel's publishing, since a confirm names a message by its count from the first."""
@@ -28,6 +31,7 @@ class Confirms:
         return answered
 
     def _publish(self, *args: Any, **options: Any) -> None:
+        self._wait(WINDOW - 1)
         self.sent += 1
         self._unanswered.add(self.sent)
         type(self.channel).basic_publish(self.channel, *args, **options)
@@ -36,8 +40,8 @@ class Confirms:
             if self.sent in self._refused:
                 raise MessageNacked
 
-    def _wait(self) -> None:
-        while self._unanswered:
+    def _wait(self, leave: int = 0) -> None:
+        while len(self._unanswered) > leave:
             self.channel.connection.drain_events()
 
     @contextlib.contextmanager

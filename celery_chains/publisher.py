@@ -123,6 +123,8 @@ class Publisher:
         self._lock = threading.RLock()
         self._producer: Any = None
         self._down_until = 0.0
+        #: Nothing is sent ahead of its confirm until the broker has taken a message again.
+        self._wary = False
         signals.before_task_publish.connect(stamp_message, dispatch_uid="celery_chains")
 
     @property
@@ -179,6 +181,8 @@ class Publisher:
         It stops at the monotonic time `until`, when other nodes are about to take over what is left.
         """
         published = Published()
+        if time.monotonic() > until:  # no gate would drop the copy of an untracked one
+            firings = [firing for firing in firings if firing.tracked]
         try:
             with self.producer() as producer:
                 size = _BATCH if len(firings) > 1 and hasattr(producer.channel, "create_publish_batch") else 1
@@ -215,7 +219,7 @@ class Publisher:
         """
         for tracked, run in itertools.groupby(firings, lambda firing: firing.tracked):
             left = list(run)
-            if tracked and len(left) > 1:
+            if tracked and len(left) > 1 and not self._wary:
                 done = self._send_run(left, send, published, until)
                 left = [firing for firing in left if firing.id not in done]
             if time.monotonic() > until:
@@ -225,12 +229,15 @@ class Publisher:
     def _send_run(self, firings: list[FiringRow], send: Send, published: Published, until: float) -> set[str]:
         """Returns the ids of those that are dealt with."""
         sent = []
-        with contextlib.suppress(Exception), self.producer() as producer, producer.confirms.together():
-            for firing in firings:
-                first, outcome = producer.confirms.sent + 1, self._send(firing, send, producer)
-                sent.append((firing, outcome, range(first, producer.confirms.sent + 1)))
-                if time.monotonic() > until:
-                    break
+        try:
+            with self.producer() as producer, producer.confirms.together():
+                for firing in firings:
+                    first, outcome = producer.confirms.sent + 1, self._send(firing, send, producer)
+                    sent.append((firing, outcome, range(first, producer.confirms.sent + 1)))
+                    if time.monotonic() > until:
+                        break
+        except Exception:  # it is logged if it happens again to a message that is sent by itself
+            self._wary = True
         taken = [(firing, outcome) for firing, outcome, numbers in sent if producer.confirms.has_taken(numbers)]
         for firing, outcome in taken:
             published.note(firing, outcome)
@@ -239,7 +246,7 @@ class Publisher:
     def _publish_together(self, firings: Sequence[FiringRow], send: Send, published: Published) -> None:
         with self.producer() as producer, producer.batch() if len(firings) > 1 else contextlib.nullcontext():
             outcomes = [self._send(firing, send, producer) for firing in firings]
-        # Only now has a batch left this process.
+        self._wary = False  # only now has a batch left this process
         for firing, outcome in zip(firings, outcomes, strict=True):
             published.note(firing, outcome)
 

@@ -1,5 +1,9 @@
 """Many firings on their way to a real broker at once."""
 
+import math
+import os
+import signal
+import time
 from collections import Counter
 
 import pytest
@@ -9,9 +13,12 @@ from kombu import Queue
 from beatstore import outbox
 from beatstore.errors import StoreUnavailable
 from beatstore.rows import FiringRow
+from celery_chains import confirms
 from celery_chains.beat.backlog import Backlog
 from celery_chains.dispatcher import Dispatcher
 from celery_chains.publisher import Publisher
+from tests.support.servers import RabbitMQ
+from tests.support.waiting import wait_until
 from tests.workers.support import new_shop
 
 
@@ -19,7 +26,7 @@ def delivered(shop, queue=None):
     return Counter(message.headers["id"] for message in shop.broker.messages(queue))
 
 
-def publish(shop, routes, tracked=True):
+def publish(shop, routes, tracked=True, until=math.inf):
     """One firing for each dict of options. Returns the places of those that got a receipt."""
     firings = [FiringRow(str(n), "shop.act", 0, tracked=tracked) for n in range(len(routes))]
 
@@ -30,7 +37,7 @@ def publish(shop, routes, tracked=True):
 
     publisher = Publisher(shop.chains._runtime)
     try:
-        published = publisher.publish(firings, send)
+        published = publisher.publish(firings, send, until)
     finally:
         publisher.close()
     assert not published.unsendable
@@ -60,6 +67,36 @@ def test_a_message_that_closes_the_channel_stops_no_other(tracked):
         found = delivered(shop)
         assert taken == [n for n in range(41) if n != 20] == sorted(map(int, found))
         assert max(found.values()) <= 1 + tracked  # only the gate can drop a copy
+
+
+def test_an_untracked_firing_is_not_sent_once_other_nodes_may_be_sending_it():
+    with new_shop("sqlite", "redis") as shop:
+        assert publish(shop, [{}] * 2, tracked=False, until=time.monotonic() - 1) == []
+        assert not delivered(shop)
+
+
+def test_a_blocked_broker_is_sent_few_messages_in_vain():
+    with RabbitMQ() as server, new_shop("sqlite", server) as shop:
+        publisher, sent = Publisher(shop.chains._runtime), []
+
+        def send(firing, producer):
+            shop.app.send_task(firing.task, task_id=firing.id, producer=producer, ignore_result=True)
+            sent.append(firing.id)
+
+        def attempt():
+            sent.clear()
+            firings = [FiringRow(str(n), "shop.act", 0) for n in range(200)]
+            return len(publisher.publish(firings, send).receipts), len(sent)
+
+        assert attempt() == (200, 200)
+        os.killpg(os.getpgid(server.process.pid), signal.SIGSTOP)
+        try:
+            assert attempt() == (0, confirms.WINDOW)
+            assert attempt() == (0, 0)
+        finally:
+            os.killpg(os.getpgid(server.process.pid), signal.SIGCONT)
+        assert wait_until(lambda: attempt()[0]) == 200
+        publisher.close()
 
 
 @pytest.fixture
