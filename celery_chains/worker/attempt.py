@@ -226,11 +226,16 @@ class Attempt:
         self._void = not (counted or spooled) and report.id == self.id  # the main process may have been quicker
         if spooled:
             spooled.unlink(missing_ok=True)
-        elif not counted and report.kind == completions.ENDED:
+        elif not counted and report.kind == completions.ENDED and not self._is_on_record(report):
             log(
                 logging.WARNING,
                 f"The outcome of {self.task.name}[{self.id}] does not count: the firing is no longer this attempt's.",
             )
+
+    def _is_on_record(self, report: Report) -> bool:
+        """A report is made again if the connection breaks, which may have been just after it was committed."""
+        record = self._record_in_history()
+        return record is not None and (record.attempts, record.outcome) == (self.context.attempt, report.ending.outcome)
 
 
 def is_foreign(dispatcher: Dispatcher, stamp: Stamp, task: str, id: str) -> bool:
