@@ -59,7 +59,7 @@ class PlainAddress:
 
     def connect(self) -> Any:
         autocommit = {"isolation_level": None} if self.file else {"autocommit": True}
-        return self.driver.connect(**self.arguments, **autocommit)
+        return self.driver.connect(**self.arguments | autocommit)
 
 
 def address_of(url: str) -> Address:

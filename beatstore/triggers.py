@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from beatstore import firing, parents, policies, positions, schedules
 from beatstore.errors import AlreadyExists, InvalidSchedule, InvalidTrigger, NotFound
-from beatstore.model import Key, Overlap
+from beatstore.model import Key, Misfire, Overlap
 from beatstore.records import DEFINITION
 from beatstore.rows import ACTIVE, AWAITING, COMPLETE, ERROR, HELD, NOT_PAUSED, UNUSABLE, BatchRow, TriggerRow
 from beatstore.settlement import Settlement
@@ -180,7 +180,7 @@ def follow_bounds(tx: Tx, trigger: TriggerRow) -> None:
     elif slot is not None:
         if trigger.schedule is None:
             earliest = trigger.origin or 0
-        elif trigger.delay:
+        elif trigger.delay or trigger.misfire == Misfire.SKIP:  # under skip, the release's slot may have been dropped
             earliest = slot
         else:
             earliest = trigger.start_at or 0

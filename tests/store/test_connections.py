@@ -81,6 +81,12 @@ def test_a_url_that_needs_sqlalchemy_commits_and_rolls_back(store):
         assert database.read(lambda tx: tx.column("SELECT id FROM {paused_groups}")) == ["kept"]
 
 
+@pytest.mark.parametrize("store", ["postgres"], indirect=True)
+def test_a_url_may_ask_for_the_autocommit_that_it_gets_anyway(store):
+    with contextlib.closing(Database(f"{store.url}?autocommit=true", store.prefix)) as database:
+        assert database.read(lambda tx: tx.value("SELECT 7")) == 7
+
+
 @pytest.fixture
 def database(store):
     with contextlib.closing(Database(store.url, store.prefix)) as database:

@@ -3,6 +3,7 @@
 import pytest
 
 from celery_chains import Cron, Trigger
+from tests.store.conftest import at
 
 HOURLY = Cron("0 * * * *", tz="UTC")
 
@@ -35,6 +36,15 @@ def test_a_new_schedule_does_not_bring_back_a_skipped_release(shop, missed):
     chains.update("child", schedule=Cron("30 * * * *", tz="UTC"))
     sim.advance(2000)
     assert shop.starts() == [1800]
+
+
+@pytest.mark.parametrize("parent_kind", [None, "job"])  # a stored row may have either
+def test_a_new_end_does_not_bring_back_a_skipped_release(shop, missed, parent_kind):
+    sim, chains = missed
+    shop.sql("UPDATE {triggers} SET parent_kind = :kind", kind=parent_kind)
+    chains.update("child", end_at=at(9000))
+    sim.advance(4000)
+    assert shop.starts() == [3600]
 
 
 def test_a_release_that_a_pause_set_aside_runs_once(shop):
