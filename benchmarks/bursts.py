@@ -1,10 +1,12 @@
 """Many triggers that are due at the same instant: from that instant to the last message in the broker."""
 
+import functools
 import math
 import time
 
 from benchmarks import loading
 from benchmarks.apps import WARM_UP
+from benchmarks.calm import calmly
 from benchmarks.results import Result
 from benchmarks.rig import PATIENCE, US, Failed, Rig, progress
 
@@ -43,15 +45,18 @@ def _measure(plan, sides, noun, load, effort=1):
     count = plan.size(10_000)
     result = Result(f"{count:,} {noun}")
     leads = {side: base + each * effort * count for side, (base, each) in _LEADS.items()}
+
+    def turn(side, figures):
+        if side == LOOP:
+            figures.add(RATE, side, "/s", _bare_loop(plan, count))
+        else:
+            leads[side] = _burst(plan, side, count, load, leads[side], figures)
+
     for repeat in range(plan.repeats(3)):
         for side in sides:
-            if repeat and side in SLOW:
-                continue
-            progress(f"  {side}, repeat {repeat + 1}")
-            if side == LOOP:
-                result.add(RATE, side, "/s", _bare_loop(plan, count))
-            else:
-                leads[side] = _burst(plan, side, count, load, leads[side], result)
+            if not repeat or side not in SLOW:
+                progress(f"  {side}, repeat {repeat + 1}")
+                calmly(result, functools.partial(turn, side))
     return result
 
 

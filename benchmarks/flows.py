@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from celery import chain, chord
 
+from benchmarks.calm import calmly
 from benchmarks.relay import counting_relay
 from benchmarks.results import Result
 from benchmarks.rig import CONCURRENCY, US, Failed, Rig, progress
@@ -32,11 +33,15 @@ def _running(plan, peer, result, *, results=False, beat=True):
 def _take_turns(rigs, repeats, result, what, unit, measure, size):
     for rig in rigs:
         measure(rig, min(size, 200))
+
+    def turn(order, figures):
+        for rig in order:
+            time.sleep(0.2)  # for what follows the last task of the turn before
+            figures.add(what, rig.side, unit, measure(rig, size))
+
     for repeat in range(repeats):
         progress(f"  {what}, repeat {repeat + 1}")
-        for rig in rigs[:: -1 if repeat % 2 else 1]:
-            time.sleep(0.2)  # for what follows the last task of the turn before
-            result.add(what, rig.side, unit, measure(rig, size))
+        calmly(result, functools.partial(turn, rigs[:: -1 if repeat % 2 else 1]))
 
 
 def hops(plan, targets=True):
@@ -108,7 +113,7 @@ def untouched(plan):
     size = plan.size(1500)
     result = Result(f"{size:,} tasks")
     with _running(plan, PLAIN, result, beat=False) as rigs:
-        _take_turns(rigs, plan.repeats(20), result, RATE, "/s", lambda rig, n: _drain(rig, n, False), size)
+        _take_turns(rigs, plan.repeats(30), result, RATE, "/s", lambda rig, n: _drain(rig, n, False), size)
     result.compare(RATE, US, PLAIN, least=0.97, paired=True)
     return result
 

@@ -1,10 +1,12 @@
 """A scheduler with much stored and nothing due."""
 
+import functools
 import time
 from contextlib import ExitStack
 
 from benchmarks import loading
 from benchmarks.bursts import REDBEAT, SCHEDULERS, STOCK
+from benchmarks.calm import calmly
 from benchmarks.results import Result
 from benchmarks.rig import US, Failed, Rig, progress
 
@@ -22,7 +24,7 @@ def idle(plan):
             progress(f"  repeat {repeat + 1}")
             for rig, env in sides:
                 if not repeat or rig.side != STOCK:
-                    _watch(rig, env, result)
+                    calmly(result, functools.partial(_watch, rig, env))
     result.limit("CPU a tick", US, 1)
     result.compare("peak memory, beat", US, REDBEAT, most=1.3)
     result.compare("start-up", US, REDBEAT, most=1.3)

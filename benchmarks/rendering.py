@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from benchmarks.calm import MOST_STOLEN
 from benchmarks.catalog import MAIN, ROWS, SUITES
 from benchmarks.results import reaches
 from benchmarks.rig import US
@@ -105,6 +106,12 @@ def render(results, page):
     blocks["targets"] = _markdown(_TARGETS, _lines(results, _target_lines, "main"))
     blocks["plans"] = f"```\n{_texts(results)}\n```" if _texts(results) else "Not measured."
     blocks["machine"] = "\n\n".join(sorted({f"{row['machine']}." for row in results.values()}))
+    if stolen := [share for row in results.values() for share in row["stolen"]]:
+        disturbed = sum(share > MOST_STOLEN for share in stolen)
+        blocks["machine"] += (
+            f"\n\nIn {disturbed} of the {len(stolen)} turns that count, the host took more than {MOST_STOLEN:.0%} of the "
+            f"processors' time; in the worst, {max(stolen):.1%}."
+        )
     text = re.sub(
         r"(<!-- bench:([\w-]+) -->\n).*?(<!-- /bench -->)",
         lambda found: f"{found[1]}\n{blocks[found[2]]}\n\n{found[3]}",

@@ -8,6 +8,8 @@ import statistics
 class Result:
     def __init__(self, size):
         self.size, self.figures, self.targets, self.texts = size, [], [], {}
+        #: For each turn, the share of the processors' time that the host took.
+        self.stolen = []
 
     def add(self, what, side, unit, value, note=""):
         """One more repeat of a figure."""

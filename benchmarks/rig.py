@@ -105,6 +105,7 @@ class Rig(ExitStack):
             self.mark = self.app.tasks["mark"]
             if self.ours:
                 cleanup.callback(lambda: self.database.close())
+                self.chains.migrate()  # as a deploy does, or the first node would load SQLAlchemy to build the tables
             self.channel = cleanup.enter_context(self.broker.connect()).default_channel
             name = self.broker.default_queue
             self.app.amqp.queues[name](self.channel).declare()
