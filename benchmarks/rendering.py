@@ -109,8 +109,8 @@ def render(results, page):
     if stolen := [share for row in results.values() for share in row["stolen"]]:
         disturbed = sum(share > MOST_STOLEN for share in stolen)
         blocks["machine"] += (
-            f"\n\nIn {disturbed} of the {len(stolen)} turns that count, the host took more than {MOST_STOLEN:.0%} of the "
-            f"processors' time; in the worst, {max(stolen):.1%}."
+            f"\n\nIn {disturbed} of the {len(stolen)} turns that count, the host took more than "
+            f"{MOST_STOLEN:.0%} of the processors' time; in the worst, {max(stolen):.1%}."
         )
     text = re.sub(
         r"(<!-- bench:([\w-]+) -->\n).*?(<!-- /bench -->)",

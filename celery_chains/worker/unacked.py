@@ -47,8 +47,19 @@ class _LateCopies:
         self.uncopied[tag] = message
         virtual.QoS.append(self.qos, message, tag)  # which counts it against the prefetch
         if not self._timed:
-            self._timed = True
-            self.node.worker.hub.call_later(DELAY, self.copy)
+            self._look_again()
+
+    def _look_again(self) -> None:
+        self._timed = True
+        self.node.worker.hub.call_later(DELAY / 2, self._look, set(self.uncopied))
+
+    def _look(self, earlier: set[str]) -> None:
+        """While the queue moves, those that were there the last time have all gone, and the rest soon will."""
+        self._timed = False
+        if not earlier.isdisjoint(self.uncopied):
+            self.copy()
+        if self.uncopied:
+            self._look_again()
 
     def ack(self, tag: str) -> None:
         if self.uncopied.pop(tag, None) is None:
@@ -57,7 +68,6 @@ class _LateCopies:
             virtual.QoS.ack(self.qos, tag)
 
     def copy(self) -> None:
-        self._timed = False
         with contextlib.suppress(*self.qos.channel.connection_errors):
             for tag, message in list(self.uncopied.items()):
                 self._unless_gone(self._append, message, tag)
