@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
@@ -95,6 +95,8 @@ def copy_ours(rig, count, due):
                 f"FROM {table}, generate_series(1, {count - 1}::bigint) n WHERE grp = 'default' AND name = '{model}'"
             )
         connection.exec_driver_sql(f"VACUUM ANALYZE {table}")  # or autovacuum would, while we measure
+        with suppress(sa.exc.ProgrammingError):  # it takes a superuser
+            connection.exec_driver_sql("CHECKPOINT")  # or the server would be writing all this out meanwhile
     for model, state in (("trigger", State.NORMAL), ("awaiting", State.AWAITING)):
         copy = rig.chains.get(f"{model}-{count - 1:08}")
         if copy is None or copy.state != state:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from beatstore import declarations, loading, triggers
+from beatstore import declarations, triggers
 from beatstore.declarations import Declared
 from beatstore.errors import AlreadyExists, InvalidSchedule, InvalidTrigger, NotFound
-from beatstore.loading import Loaded, Plan
 from beatstore.model import Key
 from beatstore.rows import UNUSABLE, NodeRow
 from beatstore.transaction import Tx
@@ -17,6 +17,9 @@ from celery_chains.announcing import log
 from celery_chains.beat import entries
 from celery_chains.beat.watching import WatchedFile
 from celery_chains.dispatcher import Dispatcher
+
+if TYPE_CHECKING:
+    from beatstore.loading import Loaded, Plan
 
 REFUSALS = (AlreadyExists, InvalidSchedule, InvalidTrigger, NotFound)
 
@@ -106,6 +109,8 @@ class Declarations:
         return {}
 
     def _load(self, file: WatchedFile, plan: Plan) -> Exception | None:
+        from beatstore import loading
+
         others = {key: item for key, item in self._from_files.items() if item.source != file.source}
         own = {item.row.key: item for item in plan.items}
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import logging
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from beatstore.errors import InvalidSchedule, InvalidTrigger
-from beatstore.loading import Loaded, Plan
 from celery_chains import files
 from celery_chains.announcing import log
 from celery_chains.runtime import Runtime
+
+if TYPE_CHECKING:
+    from beatstore.loading import Loaded, Plan
 
 
 class WatchedFile:

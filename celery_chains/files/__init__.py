@@ -5,16 +5,15 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from beatstore import loading
 from beatstore.errors import InvalidTrigger
-from beatstore.loading import Loaded, Plan
 from celery_chains.files.sources import SOURCE, naming, source_of
 
 if TYPE_CHECKING:
+    from beatstore.loading import Loaded, Plan
     from celery_chains.client import Chains
     from celery_chains.runtime import Runtime
 
-__all__ = ["SOURCE", "Loaded", "load", "naming", "read_plan", "source_of"]
+__all__ = ["SOURCE", "load", "naming", "read_plan", "source_of"]
 
 
 def read_plan(runtime: Runtime, path: str | os.PathLike[str], tracked: bool) -> Plan:
@@ -25,6 +24,8 @@ def read_plan(runtime: Runtime, path: str | os.PathLike[str], tracked: bool) -> 
 
 def load(chains: Chains, path: str | os.PathLike[str]) -> Loaded:
     """Store the file's triggers as made at run time, all or none."""
+    from beatstore import loading
+
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise InvalidTrigger(f"{path!r:.80} is not the path of a schedule file.")
     with naming(path):
