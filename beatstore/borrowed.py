@@ -164,7 +164,8 @@ def _join_mysql(database: Database, loan: Loan, writes: bool) -> Tx | None:
 
 def _join_sqlite(database: Database, loan: Loan, writes: bool) -> Tx | None:
     tx = Tx(loan, database.context)
-    if not SQLite.same_file(tx.rows("PRAGMA database_list")[0][2], database.address.file or ""):
+    file = database.address.file
+    if file is None or not SQLite.same_file(tx.rows("PRAGMA database_list")[0][2], file):
         return None
     if writes or versions.found_version(tx) is None:
         _take_write_lock(tx)

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+from celery import Celery
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from celery_chains import (
     AlreadyExists,
     Calendar,
+    Chains,
     ChainsError,
     InvalidSettings,
     NotFound,
@@ -332,3 +334,10 @@ def test_a_transaction_of_our_own(warm):
     assert (warm.committed(), warm.heard) == (([], [*left, "p", "q"]), ["three"])
     with pytest.raises(ChainsError, match="has ended"):
         tx.enqueue(warm.work)
+
+
+def test_a_connection_to_memory_is_not_taken_for_a_store_that_is_named_by_a_uri(tmp_path):
+    app = Celery("shop", set_as_current=False)
+    app.conf.chains_store_url = f"sqlite:///file:{tmp_path}/store.sqlite3?uri=true"
+    with sa.create_engine("sqlite://").begin() as connection, pytest.raises(InvalidSettings, match="but the store is"):
+        Chains(app).using(connection).enqueue("task")
