@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 from celery import signals
-from kombu import Queue
+from kombu import Producer, Queue
 
 from beatstore import outbox
 from beatstore.errors import StoreUnavailable
@@ -17,7 +17,7 @@ from celery_chains import confirms
 from celery_chains.beat.backlog import Backlog
 from celery_chains.dispatcher import Dispatcher
 from celery_chains.publisher import Publisher
-from tests.support.servers import RabbitMQ
+from tests.support.servers import RabbitMQ, Redis
 from tests.support.waiting import wait_until
 from tests.workers.support import new_shop
 
@@ -67,6 +67,24 @@ def test_a_message_that_closes_the_channel_stops_no_other(tracked):
         found = delivered(shop)
         assert taken == [n for n in range(41) if n != 20] == sorted(map(int, found))
         assert max(found.values()) <= 1 + tracked  # only the gate can drop a copy
+
+
+def test_nothing_counts_as_sent_if_redis_dies_before_its_batch_is_flushed():
+    with Redis() as server, new_shop("sqlite", server) as shop:
+        told = []
+
+        def kill_after_the_last(headers, **_):
+            told.append(headers["id"])
+            if len(told) == 3:
+                server.kill()
+
+        signals.after_task_publish.connect(kill_after_the_last)
+        try:
+            taken = publish(shop, [{}] * 3)
+        finally:
+            signals.after_task_publish.disconnect(kill_after_the_last)
+        # Before kombu 5.7 there are no batches, and each message has left by the time that it is told of.
+        assert (told, taken) == (["0", "1", "2"], [] if hasattr(Producer, "batch") else [0, 1, 2])
 
 
 def test_an_untracked_firing_is_not_sent_once_other_nodes_may_be_sending_it():
