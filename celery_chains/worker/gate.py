@@ -45,7 +45,7 @@ class Gate:
         request = dict(request)
         del request[TICKET]
         request.pop(HEADER, None)
-        dispatcher, spool = stations.get((ticket.desk.node, os.getpid())) or _station(self.task, ticket, request)
+        dispatcher, spool = _station(self.task, ticket, request["hostname"])
         spool.hold(ticket.token)
         try:
             return run(Attempt(dispatcher, spool, ticket, self.task, request), self.trace)
@@ -94,9 +94,11 @@ def _vetoes(runtime: Runtime) -> list[Any]:
     return [veto for other in runtimes if other.name == runtime.name for veto in other.vetoes]
 
 
-def _station(task: Any, ticket: Ticket, request: dict[str, Any]) -> tuple[Dispatcher, Spool]:
-    station = Dispatcher(runtime_of(task.app), request["hostname"]), Spool(Path(ticket.desk.spool), ticket.desk.pid)
-    return stations.setdefault((ticket.desk.node, os.getpid()), station)
+def _station(task: Any, ticket: Ticket, worker: str) -> tuple[Dispatcher, Spool]:
+    place = ticket.desk.node, os.getpid()
+    if place not in stations:
+        stations[place] = Dispatcher(runtime_of(task.app), worker), Spool(Path(ticket.desk.spool), ticket.desk.pid)
+    return stations[place]
 
 
 class _GatedTracer:
