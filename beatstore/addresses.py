@@ -1,8 +1,8 @@
 """Where the store is, and how to connect to it.
 
-Importing SQLAlchemy would add a third to a scheduler's memory and start-up time, so a URL that can be read only one
-way goes straight to psycopg, PyMySQL or sqlite3. Any other is left to `beatstore.engines`. A test holds the two to
-the same arguments.
+Importing SQLAlchemy would add a fifth to a scheduler's memory and a third to its start-up time, so a URL that can be
+read only one way goes straight to psycopg, PyMySQL or sqlite3. Any other is left to `beatstore.engines`. A test holds
+the two to the same arguments.
 """
 
 from __future__ import annotations

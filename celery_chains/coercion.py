@@ -1,5 +1,5 @@
 """Checking a plain value. Pydantic is loaded only for one that needs converting or is wrong, since it would add a
-fifth to a scheduler's memory."""
+tenth to a scheduler's memory."""
 
 from __future__ import annotations
 
