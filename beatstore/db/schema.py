@@ -238,7 +238,7 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
 
     table(
         "lanes", dict(app=name, queue=name, priority=number), dict(reached_at=big),
-        dict(moved_at=big, probed_at=big, probes=number),
+        dict(moved_at=big, probed_at=big, probes=number, passed=big),
     )
     table("sightings", dict(app=name, queue=name), dict(worker=name), dict(gone_at=big))
     table("calendars", dict(id=name), dict(definition=text), {})

@@ -84,10 +84,8 @@ def _passes_fence(firing: FiringRow, report: Report) -> bool:
 
 def record(tx: Tx, report: Report) -> bool:
     """Apply a report, and settle the firing if it has ended. Returns whether the report counted."""
-    if report.plain and report.kind in (ReportKind.ENDED, ReportKind.REVOKED):
-        late = replace(report.plain, redelivered=False)
-        if isinstance(adopted := claims.adopt(tx, report.id, late, Claimant(report.token, "", False)), FiringRow):
-            adopted.linked = 1
+    if report.plain:
+        _adopt_late(tx, report, report.plain)
     if report.unclaimed:
         claims.claim(tx, report.id, report.attempt, Claimant(report.token, "", False), follows=True)
     children: dict[str, list[TriggerRow]] = {}
@@ -110,6 +108,17 @@ def record(tx: Tx, report: Report) -> bool:
         if ending := _replace(settlement, firing, trigger, report) if replaced else _apply(settlement, firing, report):
             endings.end_firing(settlement, firing, trigger, ending)
     return True
+
+
+def _adopt_late(tx: Tx, report: Report, run: PlainRun) -> None:
+    """Make a firing of a plain run that began while the store was down, or never began."""
+    # If a dead run was adopted in time, its death may have been dealt with already.
+    unheard_death = report.kind == ReportKind.DIED and tx.get(FiringRow, report.id, "lock") is None
+    if unheard_death or report.kind in (ReportKind.ENDED, ReportKind.REVOKED):
+        by = Claimant(report.token, "", recover=run.next_message is not None)
+        adopted = claims.adopt(tx, report.id, replace(run, redelivered=False, is_limited=False), by)
+        if isinstance(adopted, FiringRow):
+            adopted.linked = 1
 
 
 def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None:

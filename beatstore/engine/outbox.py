@@ -48,14 +48,14 @@ def queue(work: Agenda, firing: FiringRow, due: int) -> None:
     """Put a firing in the outbox, and take it at once if it is due, has its places and this process can send it."""
     tx = work.tx
     Transition.QUEUE.apply(firing)
-    firing.send_at, firing.overdue_at = due, None
+    firing.send_at, firing.sent_at, firing.overdue_at = due, None, None
     firing.token = firing.node = firing.progress = None
     firing.sends += 1
     if firing.limits and not firing.holds:
         if due <= tx.now and may_send(tx):
             work.wanting[firing.id] = firing
     elif due <= tx.now and len(tx.outgoing) < MOST_TAKEN and may_send(tx) and tx.can_send and tx.can_send(firing):
-        firing.send_at, firing.leases = tx.now + LEASE, (firing.leases or 0) + 1
+        firing.send_at, firing.sent_at, firing.leases = tx.now + LEASE, tx.now, (firing.leases or 0) + 1
         tx.outgoing.append(firing)
     tx.save(firing)
 

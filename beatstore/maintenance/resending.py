@@ -6,21 +6,23 @@ lost. Where a lane stands still, its oldest firing is sent again as a probe, who
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from beatstore.db.transaction import Tx, chunks
-from beatstore.engine import endings, lookup, outbox
-from beatstore.engine.history import Ending
+from beatstore.engine import lookup, outbox
 from beatstore.engine.ownership import OURS
 from beatstore.engine.settlement import Settlement
-from beatstore.model import Outcome
+from beatstore.maintenance import sightings
 from beatstore.model.events import EventKind
 from beatstore.model.rows import FiringRow
 from beatstore.model.states import FiringState
 
 _MOST_PREFETCHED = 2000  # any beyond these wait for their usual turn
 _IN_LANE = "app = :app AND queue = :queue AND priority = :priority"
+
+#: Says whether a firing would reach a worker that reports, if it were sent now.
+Served = Callable[[FiringRow], bool]
 
 
 class Lane(NamedTuple):
@@ -36,12 +38,17 @@ class Lane(NamedTuple):
     moved_at: int | None = None  # when it arrived
     probed_at: int | None = None
     probes: int | None = None
+    passed: int | None = None  # how many tasks its queue's workers have started since the last probe
 
-    def needs_probe(self, now: int, resend_after: int) -> bool:
-        """A backlog that moves needs none, and one that stands still gets ever fewer."""
+    def needs_probe(self, now: int, resend_after: int, depth: int | None) -> bool:
+        """A backlog that moves needs none, and one that stands still gets ever fewer.
+
+        The wait does not grow if more tasks have passed than the queue holds, since the last probe is then likely lost.
+        """
         if self.overdue_at > now or (self.moved_at or 0) + resend_after > now:
             return False
-        return self.probed_at is None or self.probed_at + resend_after * (1 << min(self.unanswered, 6)) <= now
+        doublings = 0 if depth is not None and (self.passed or 0) > depth else min(self.unanswered, 6)
+        return self.probed_at is None or self.probed_at + (resend_after << doublings) <= now
 
     @property
     def unanswered(self) -> int:
@@ -60,7 +67,7 @@ def lanes(tx: Tx, app: str) -> list[Lane]:
     while rows:
         *oldest, queue, priority = rows[0]
         at = {"queue": queue, "priority": priority, "app": app}
-        state = tx.rows(f"SELECT reached_at, moved_at, probed_at, probes FROM {{lanes}} WHERE {_IN_LANE}", **at)
+        state = tx.rows(f"SELECT reached_at, moved_at, probed_at, probes, passed FROM {{lanes}} WHERE {_IN_LANE}", **at)
         found.append(Lane(queue, priority, app, *oldest, *(state[0] if state else ())))
         rows = tx.rows(first % "queue = :queue AND queue_priority > :priority", **at)
         rows = rows or tx.rows(first % "queue > :queue", **at)
@@ -85,6 +92,12 @@ def note_received(tx: Tx, app: str, queue: str, priority: int, taken_at: int) ->
     )
 
 
+def note_passed(tx: Tx, queues: Collection[str], count: int) -> None:
+    """Note that a worker of these queues has started so many more tasks, plain ones included."""
+    waiting = "WHERE queue IN :queues AND probed_at > reached_at"
+    tx.execute(f"UPDATE {{lanes}} SET passed = passed + :count {waiting}", count=count, queues=sorted(queues))
+
+
 def confirm_held(tx: Tx, ids: Sequence[str], resend_after: int, grace: int) -> None:
     """Note that a worker holds these firings' messages, prefetched or waiting for their ETA."""
     for some in chunks(sorted(ids)):
@@ -94,22 +107,6 @@ def confirm_held(tx: Tx, ids: Sequence[str], resend_after: int, grace: int) -> N
             later=tx.now + max(resend_after, grace),
             soon=tx.now + grace,
         )
-
-
-def note_sightings(tx: Tx, app: str, workers: Mapping[str, str]) -> None:
-    """Note for each of these queues a worker that takes its messages just now and does not report, and for no other."""
-    tx.execute("UPDATE {sightings} SET gone_at = :at WHERE app = :app AND gone_at IS NULL", app=app, at=tx.now)
-    add = "INSERT INTO {sightings} (app, queue, worker) VALUES (:app, :queue, :worker) "
-    for queue, worker in sorted(workers.items()):
-        change = tx.dialect.upsert("app, queue", "worker = :worker, gone_at = NULL")
-        tx.execute(add + change, app=app, queue=queue[:255], worker=worker[:255])
-
-
-def has_open_sighting(tx: Tx, app: str) -> bool:
-    """Whether such a worker was there at the last look, on a queue that firings go to."""
-    used = "SELECT 1 FROM {lanes} l WHERE l.app = s.app AND l.queue = s.queue"
-    query = f"SELECT 1 FROM {{sightings}} s WHERE s.app = :app AND s.gone_at IS NULL AND EXISTS ({used})"
-    return bool(tx.rows(query, app=app))
 
 
 def left_the_broker(tx: Tx, lane: Lane, before: int, limit: int) -> list[str]:
@@ -125,43 +122,36 @@ def left_the_broker(tx: Tx, lane: Lane, before: int, limit: int) -> list[str]:
     return [id for id, sent_at in found if sent_at < before]
 
 
-def probe(tx: Tx, lane: Lane, served: bool) -> None:
+def probe(tx: Tx, lane: Lane, served: Served | None) -> None:
     """Resend the lane's first firing, unless another node has probed since the lane was read."""
     at = {"app": lane.app, "queue": lane.queue, "priority": lane.priority}
     _add_lane(tx, **at)
     unchanged = tx.value(f"SELECT probed_at FROM {{lanes}} WHERE {_IN_LANE} {{lock}}", **at) == lane.probed_at
     if unchanged and resend(tx, [lane.first_id], lane, served):
-        change = f"UPDATE {{lanes}} SET probed_at = :at, probes = :probes WHERE {_IN_LANE}"
+        change = f"UPDATE {{lanes}} SET probed_at = :at, probes = :probes, passed = 0 WHERE {_IN_LANE}"
         tx.execute(change, at=tx.now, probes=lane.unanswered + 1, **at)
 
 
-def resend(tx: Tx, ids: Collection[str], lane: Lane, served: bool) -> int:
-    """Send again those of a lane's firings that are still overdue, if it is `served` by a worker that reports.
+def resend(tx: Tx, ids: Collection[str], lane: Lane, served: Served | None) -> int:
+    """Send again those of a lane's firings that are still overdue, and are `served`.
 
     One that a worker which does not report may have run is lost instead. Returns how many were resent or lost.
     """
-    seen = "SELECT worker, gone_at FROM {sightings} WHERE app = :app AND queue = :queue"
-    sighting = tx.rows(seen, app=lane.app, queue=lane.queue)
-    if not (sighting or served) or outbox.is_all_paused(tx):
+    seen, done = sightings.on_queues(tx, lane.app, [lane.queue]), 0
+    if not (seen or served) or outbox.is_all_paused(tx):
         return 0
-    (worker, gone_at), done = sighting[0] if sighting else ("", 0), 0
     for id in sorted(ids):
         firing, trigger = lookup.firing_and_trigger(tx, id)
         if firing is None or firing.overdue_at is None or firing.overdue_at > tx.now:
             continue
-        if gone_at is None or gone_at >= (firing.sent_at or 0):
-            why = f"The worker {worker} serves its queue and does not report, so it may have run there."
-            ending = Ending(Outcome.LOST, f"{why} Give that worker this release and Chains(app).")
-            with Settlement(tx) as settlement:
-                endings.end_firing(settlement, firing, trigger, ending)
-        elif served:
+        if sightings.end_if_taken(tx, firing, trigger, seen):
+            done += 1
+        elif served and served(firing):
             firing.resends += 1
             with Settlement(tx) as settlement:
                 outbox.queue(settlement, firing, tx.now)
             tx.emit(EventKind.RESENT, firing)
-        else:
-            continue
-        done += 1
+            done += 1
     return done
 
 

@@ -224,7 +224,7 @@ class FiringRow(Row):
     sends: int = 0  # fences reports about a message against later messages of the same attempt
     leases: int | None = None  # how often a node has taken it for sending
     send_at: int | None = None  # when any node may send it
-    sent_at: int | None = None
+    sent_at: int | None = None  # while it is pending: when a node took it for sending, and so may have sent it
     overdue_at: int | None = None  # while it is sent: from when its message may be taken for lost
     expires_at: int | None = None
     queue: str | None = None

@@ -266,18 +266,20 @@ class Publisher:
             return "The task's own apply_async sent no message with the firing's id."
         return _sending.receipt or Receipt(firing, "", 0, None)
 
-    def is_empty(self, queue: str) -> bool:
-        """False also where the broker cannot tell."""
+    def depth(self, queue: str) -> int | None:
+        """How many messages the queue holds, or None where the broker cannot tell."""
         with self.producer() as producer:
-            connection = producer.connection
-            return (
-                bool(queue) and transports.counts_exactly(connection) and not transports.queue_depth(connection, queue)
-            )
+            can_tell = queue and transports.counts_exactly(producer.connection)
+            return transports.queue_depth(producer.connection, queue) if can_tell else None
 
     def workers_not_reporting(self) -> dict[str, str]:
         """By queue. It waits a second for replies, on a connection of its own so that sending goes on."""
         connection = self._connect().connection
         try:
             return consumers.not_reporting(self.runtime.app, connection)
+        except Exception as error:
+            if transports.is_refusal(error):  # our user may not use remote control
+                return {}
+            raise
         finally:
             connection.collect(socket_timeout=1)

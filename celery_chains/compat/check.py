@@ -38,7 +38,8 @@ LIBRARIES = {
             "celery.utils.dispatch": "Signal._live_receivers",
             "celery.worker.request": "Request._already_revoked Request._already_cancelled Request.on_success",
             "celery.worker.consumer": "Consumer.update_strategies",
-            "celery.worker.state": "requests reserved_requests active_requests revoked should_terminate task_ready",
+            "celery.worker.state": "requests reserved_requests active_requests revoked should_terminate task_ready "
+            "all_total_count",
         },
     ),
     "kombu": Library(

@@ -59,6 +59,10 @@ def has_request(id: str) -> bool:
     return id in state.requests
 
 
+def tasks_started() -> int:
+    return int(state.all_total_count[0])
+
+
 def is_reserved(request: Any) -> bool:
     return request in state.reserved_requests
 

@@ -5,9 +5,11 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from beatstore.maintenance import nodes, resending
+from beatstore.maintenance import nodes, resending, sightings
 from beatstore.maintenance.resending import Lane
 from beatstore.model import micros
+from beatstore.model.rows import NO_ARGUMENTS, FiringRow
+from celery_chains.broker import routing
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
 
@@ -36,7 +38,7 @@ class Resender:
         now, lanes = self.dispatcher.read(lambda tx: (tx.now, resending.lanes(tx, self.app)))
         self._evidence = {lane[:2]: self._evidence[lane[:2]] for lane in lanes if lane[:2] in self._evidence}
         waiting = any(lane.sent_at + self._heartbeat < now for lane in lanes)
-        if self.watches and (waiting or self.dispatcher.read(partial(resending.has_open_sighting, app=self.app))):
+        if self.watches and (waiting or self.dispatcher.read(partial(sightings.any_open, app=self.app))):
             self._look_for_workers(self._watch_every)
         for lane in lanes:
             if lane.overdue_at <= now:
@@ -45,17 +47,18 @@ class Resender:
 
     def _review(self, lane: Lane, now: int) -> Iterator[None]:
         if lane[:2] not in self._evidence:
-            before = now if self.dispatcher.publisher.is_empty(lane.queue) else lane.reached_at
+            depth = self.dispatcher.publisher.depth(lane.queue)
+            before = now if depth == 0 else lane.reached_at
             if before > lane.sent_at:
                 self._evidence[lane[:2]] = before, now
-            elif lane.needs_probe(now, self.resend_after):
-                served = self._is_served(lane)
+            elif lane.needs_probe(now, self.resend_after, depth):
+                served = self._served(lane)
                 self.dispatcher.run(lambda tx: resending.probe(tx, lane, served))
         elif now >= self._evidence[lane[:2]][1] + self.grace:
             before, done = self._evidence.pop(lane[:2])[0], [1]
 
             def resend(ids: Sequence[str], lock_wait: float) -> None:
-                work = partial(resending.resend, ids=ids, lane=lane, served=self._is_served(lane))
+                work = partial(resending.resend, ids=ids, lane=lane, served=self._served(lane))
                 done.append(self.dispatcher.run(work, lock_wait))
 
             while any(done):
@@ -66,15 +69,50 @@ class Resender:
                     self._blocked.work_around(ids, resend)
                     yield
 
-    def _is_served(self, lane: Lane) -> bool:
-        """Whether a worker that reports serves the lane now. First it notes those that do not report."""
-        served = self.dispatcher.read(nodes.served_queues)
-        if is_served := lane.queue in served if lane.queue else bool(served):
-            self._look_for_workers(_FRESH)
-        return is_served
+    def send_due(self, ids: Sequence[str]) -> list[str]:
+        """`Dispatcher.send_due`, less what an earlier sender may have given to a worker that does not report."""
+        dispatcher = self.dispatcher
+        dispatcher.mark_sent()
+        if not dispatcher.publisher.backing_off and (found := dispatcher.read(partial(sightings.unmarked, ids=ids))):
+            try:
+                self._look_for_workers(self._watch_every)
+            except Exception:
+                if dispatcher.publisher.backing_off:  # the publisher has logged it
+                    return []
+                raise
+            held = self._blocked.work_around([firing.id for firing in found], self._end_unmarked)
+            ids = [id for id in ids if id not in held]
+        return dispatcher.send_due(ids)
+
+    def _end_unmarked(self, ids: Sequence[str], lock_wait: float) -> None:
+        def likely_queues(firing: FiringRow) -> tuple[str, ...]:
+            queue = self._queue_now(firing)
+            return (queue,) if queue else (self.dispatcher.runtime.app.conf.task_default_queue, "")
+
+        self.dispatcher.run(lambda tx: sightings.end_unmarked(tx, self.app, ids, likely_queues), lock_wait)
+
+    def _queue_now(self, firing: FiringRow) -> str | None:
+        message = firing.next_message or firing.message or NO_ARGUMENTS
+        return routing.queue_of(self.dispatcher.runtime.app, firing.task, message)
+
+    def _served(self, lane: Lane) -> resending.Served | None:
+        """Which of the lane's firings would reach a worker that reports. First it notes those that do not report.
+
+        Another app or an earlier release may have sent them to a queue that they would no longer go to.
+        """
+        queues = self.dispatcher.read(nodes.served_queues)
+        whole_lane = lane.queue in queues if lane.queue else bool(queues)
+
+        def served(firing: FiringRow | None) -> bool:
+            return whole_lane or (firing is not None and self._queue_now(firing) in queues)
+
+        if not served(None if whole_lane else self.dispatcher.read(lambda tx: tx.get(FiringRow, lane.first_id))):
+            return None
+        self._look_for_workers(_FRESH)
+        return served
 
     def _look_for_workers(self, unless_within: float) -> None:
         if time.monotonic() - self._asked_at > unless_within:
             found = self.dispatcher.publisher.workers_not_reporting()
-            self.dispatcher.run(lambda tx: resending.note_sightings(tx, self.app, found))
+            self.dispatcher.run(lambda tx: sightings.note(tx, self.app, found))
             self._asked_at = time.monotonic()

@@ -17,9 +17,10 @@ from beatstore.model.rows import TriggerRow
 from beatstore.model.states import NodeKind
 from beatstore.model.text import error_text, masked
 from beatstore.queries import listings, stats
+from celery_chains.broker import routing
 from celery_chains.broker.publisher import Publisher
 from celery_chains.compat import transports
-from celery_chains.operations import routing, words
+from celery_chains.operations import words
 from celery_chains.operations.explaining import OVERDUE, START_BEAT, UNHEARD_OF
 from celery_chains.operations.operator import Operator
 

@@ -12,7 +12,8 @@ from beatstore.model.key_rows import LimitRow
 from beatstore.model.rows import BatchRow, FiringRow, RecordRow, TriggerRow
 from beatstore.model.states import BlockedBy, FiringState, MisfireReason, NodeKind, ParentKind, Paused, Stage
 from beatstore.queries import limits, listings, related, stats
-from celery_chains.operations import routing, words
+from celery_chains.broker import routing
+from celery_chains.operations import words
 from celery_chains.operations.operator import Operator
 
 #: A healthy scheduler has fired a trigger, or sent a firing, long before it is this late.

@@ -54,3 +54,6 @@ class InlinePublisher(Publisher):
 
     def _connect(self) -> Any:
         return self._inline
+
+    def workers_not_reporting(self) -> dict[str, str]:
+        return {}

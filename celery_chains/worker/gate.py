@@ -23,6 +23,7 @@ from celery_chains.core import context
 from celery_chains.core.messages import OUR_FIELDS
 from celery_chains.core.runtime import Runtime, runtime_of, runtimes
 from celery_chains.node.dispatcher import Dispatcher
+from celery_chains.worker import limiting
 from celery_chains.worker.attempt import Attempt
 from celery_chains.worker.deliveries import Delivery
 from celery_chains.worker.markers import Markers
@@ -122,6 +123,7 @@ def intercept(app: Any) -> None:
     apps.intercept(app, "send_task", _on_send)
     tasks.wrap_for_all_tasks("replace", _replace)
     tasks.wrap_for_all_tasks("on_replace", _on_replace)
+    limiting.keep_maps_to_limits(app)
     for task in app.tasks.values():
         task_locks.prepare(task)
         if app.conf.task_always_eager:

@@ -1,11 +1,14 @@
 """Keeping one delivery to its limits. It starts when the store says so, or waits there, and never runs unchecked."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from celery import group
 from celery.app.task import Context as Request
+from celery.backends.base import DisabledBackend
 
 from beatstore.db.transaction import Tx
 from beatstore.engine import admission
@@ -15,6 +18,7 @@ from beatstore.model.rows import FiringRow
 from celery_chains.broker import call_context
 from celery_chains.broker.header import HEADER
 from celery_chains.client import limits
+from celery_chains.core.context import current
 from celery_chains.worker import rerunning
 from celery_chains.worker.deliveries import Delivery
 
@@ -64,3 +68,22 @@ class Limiting:
             return True
         time.sleep(1)
         return False
+
+
+def keep_maps_to_limits(app: Any) -> None:
+    """`map`, `starmap` and `chunks` call a task as a function. For one with limits, each call becomes a task."""
+    for name in ("celery.map", "celery.starmap"):
+        mapper = app.tasks[name]
+        if "run" not in vars(mapper):
+            mapper.run = functools.partial(_map, mapper, mapper.run)
+
+
+def _map(mapper: Any, usual: Callable[..., Any], task: Any, it: Any) -> Any:
+    each, request = mapper.app.signature(task).type, mapper.request
+    if request.called_directly or request.is_eager or not it or not limits.of_task(each):
+        return usual(task, it)
+    calls = group([each.s(*item) if mapper.name == "celery.starmap" else each.s(item) for item in it], app=mapper.app)
+    if isinstance(mapper.backend, DisabledBackend) and not (current().trigger or request.chain or request.callbacks):
+        calls.apply_async()  # Celery could not gather their results, and nothing waits for them
+        return None
+    return mapper.replace(calls)

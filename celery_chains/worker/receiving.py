@@ -87,9 +87,12 @@ class _TrackedRequest(workers.RequestMixin):
                 return self.acknowledge()
             comes_back = (task.acks_late and task.reject_on_worker_lost) or getattr(task, "retry_on_worker_lost", False)
             torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit(), which Celery never retries
-            if delivery.step_of and (torn_down or (died and not comes_back)):
+            if torn_down or (died and not comes_back):
                 ending = Ending(Outcome.LOST, error_text(error))
-                self.receiver.node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
+                if delivery.step_of:
+                    self.receiver.node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
+                if delivery.plain:  # the store may have been down when it began
+                    self.report(ReportKind.DIED, ending)
             return super().on_failure(exc_info, *args, **kwargs)
         finally:
             self._failing = False

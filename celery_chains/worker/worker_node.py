@@ -35,6 +35,7 @@ class WorkerNode(Node):
         self.linked = frozenset(link.parent for link in self.links)
         self._reached: dict[tuple[str, str, int], int] = {}
         self._foreign: set[str] = set()
+        self._started = workers.tasks_started()
 
     def _queues(self) -> list[str]:
         return sorted(self.worker.app.amqp.queues.consume_from)
@@ -94,6 +95,9 @@ class WorkerNode(Node):
         reached, self._reached = self._reached, {}
         for lane, taken_at in sorted(reached.items()):
             resending.note_received(tx, *lane, taken_at)
+        before, self._started = self._started, workers.tasks_started()
+        if self._started > before:
+            resending.note_passed(tx, self._queues(), self._started - before)
         if (queues := json.dumps(self._queues())) != self.row.queues:
             nodes.serve(tx, self.row.id, json.loads(queues))
             self.row.queues = queues
@@ -122,7 +126,7 @@ class WorkerNode(Node):
         due = self.dispatcher.read(lambda tx: polling.due(tx, self.row.app, 0, _STEP + len(self._foreign), False))
         self._foreign.intersection_update(due.firings)
         if ours := [id for id in due.firings if id not in self._foreign]:
-            self._foreign.update(self.dispatcher.send_due(ours))
+            self._foreign.update(self.upkeep.resender.send_due(ours))
             if len(ours) >= _STEP and not self.dispatcher.publisher.backing_off:
                 self.wake()
 

@@ -31,9 +31,12 @@ def schedule_recurring(cluster, interval, names=RECURRING):
     first = int(time.time()) + 2
     for name in names:
         fields = RECURRING[name]
+        every = interval * (
+            4 if name == "buffer_all" else 1
+        )  # one at a time through a busy queue, it would fall behind
         task, start = cluster.task("tick", interval, long_every=5), datetime.fromtimestamp(first, UTC)
-        cluster.chains.schedule(Trigger(name, task, schedule=Every(interval), start_at=start, **fields))
-        cluster.journal.note(event="trigger", name=name, first=first, interval=interval, **fields)
+        cluster.chains.schedule(Trigger(name, task, schedule=Every(every), start_at=start, **fields))
+        cluster.journal.note(event="trigger", name=name, first=first, interval=every, **fields)
 
 
 def job(name, after=None, on="success", *, task="step", recover=True, **behaviour):
@@ -82,7 +85,9 @@ def random_order(random, name):
         return {key: value for key, value in chosen.items() if value}
 
     handlers = [job(f"{name}.{on}", name, on, **behaviour()) for on in ("success", "failure")]
-    match random.choice(["chain", "chain", "batch", "limited", "canvas", "join", "link", "fragile"]):
+    # Few are limited, or their lines would grow for as long as the load lasts.
+    shares = {"chain": 8, "batch": 4, "limited": 1, "canvas": 4, "join": 4, "link": 4, "fragile": 4}
+    match random.choices([*shares], [*shares.values()])[0]:
         case "chain":
             order = [job(name, **behaviour())]
             for n in range(random.randint(2, 6)):

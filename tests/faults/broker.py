@@ -48,7 +48,10 @@ class Broker:
         self.held[worker], self.received[worker] = [], []
 
     def is_empty(self, queue):
-        return self.counts and all(message.lane[0] != queue for message in self.queued)
+        return self.depth(queue) == 0
+
+    def depth(self, queue):
+        return sum(message.lane[0] == queue for message in self.queued) if self.counts else None
 
     def workers_not_reporting(self):
         """Each stays just until it has been seen: nothing can know of one that comes and goes between two looks."""
@@ -60,6 +63,6 @@ class Broker:
 def resender(broker, run):
     """`run(work)` commits a transaction, and publishes what it sends."""
     settings = SimpleNamespace(resend_after=timedelta(seconds=RESEND_AFTER), heartbeat=timedelta(seconds=GRACE / 2.5))
-    runtime = SimpleNamespace(name="app", settings=settings)
+    runtime = SimpleNamespace(name="app", app=None, settings=settings)
     dispatcher = SimpleNamespace(runtime=runtime, publisher=broker, read=run, run=lambda work, wait=None: run(work))
     return Resender(dispatcher, watches=True)

@@ -121,3 +121,24 @@ def test_a_worker_refuses_to_start_with_a_key_that_names_no_argument():
     with new_store("sqlite") as store, new_broker("filesystem") as broker, Project(source, store, broker) as project:
         worker = project.worker()
         assert worker.wait() == 1 and "`tennant`, which is no argument" in worker.logs()
+
+
+@pytest.mark.parametrize("has_backend", [False, True])
+def test_chunks_and_starmap_keep_to_the_tasks_limit(has_backend):
+    with (
+        new_store("postgres") as store,
+        new_broker("redis") as broker,
+        new_result_backend() as backend,
+        Project(SOURCE, store, broker, backend if has_backend else {}) as project,
+    ):
+        call, names = project.module.call, [str(n) for n in range(12)]
+        project.beat()
+        project.worker(concurrency=4).wait_ready()
+        plain = call.chunks([("plain", name, 0.1) for name in names], 3).delay()
+        stored = project.module.chains.enqueue(call.starmap([("stored", name) for name in names]))
+        assert stored.wait(TIMEOUT).result == names
+        project.journal.wait_for(12, event="end", tenant="plain")
+        assert most_at_once(project.journal, "plain") <= 2
+        assert len(list(project.module.chains.history(task=call))) >= 12
+        if has_backend:
+            assert plain.get(TIMEOUT) == [names[n : n + 3] for n in range(0, 12, 3)]

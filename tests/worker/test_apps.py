@@ -62,6 +62,16 @@ def test_the_job_of_an_app_that_has_no_scheduler_is_sent_by_another(worker_too):
         assert web.enqueue("return").child.wait(TIMEOUT).outcome == "succeeded"
 
 
+def test_a_stopped_apps_job_that_another_has_sent_to_its_own_broker_runs_once_the_app_is_back():
+    with new_shop() as shop, new_broker("redis") as broker, Shop(named("office"), shop.store, broker, QUICK) as office:
+        office.beat()
+        job = shop.enqueue("return")
+        shop.wait_sent(job)
+        assert (office.broker.depth(), shop.broker.depth()) == (1, 0)
+        shop.open()
+        shop.ended(job, "succeeded")
+
+
 def test_a_job_or_a_links_child_for_a_broadcast_queue_runs_on_every_worker():
     with new_shop("sqlite", "rabbitmq") as probe:
         name, default = probe.broker.queue("everyone"), probe.broker.default_queue

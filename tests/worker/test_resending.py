@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.faults import points
 from tests.support.waiting import TIMEOUT, wait_until
 from tests.worker.support import QUICK, SHOP, new_shop
 
@@ -71,6 +72,21 @@ def test_messages_are_sent_again_although_plain_tasks_never_let_their_queue_empt
             shop.module.keep_busy.delay()
         shop.worker(concurrency=1)
         assert lost.wait(TIMEOUT).succeeded == resends(shop) == 30
+
+
+def test_a_lost_probe_is_soon_repeated_however_long_its_queue_had_stood_still():
+    with new_shop(source=SHOP.read_text() + BUSY) as shop:
+        shop.beat()
+        lost = shop.enqueue("return")
+        shop.wait_sent(lost)
+        assert len(shop.broker.messages()) == 1
+        stood_still = "INSERT INTO {lanes} (app, queue, priority, reached_at, probed_at, probes, passed) "
+        stood_still += "VALUES ('shop', :queue, 0, 0, {now}, 6, 0)"
+        shop.read(lambda tx: tx.execute(stood_still, queue=shop.broker.default_queue))
+        for _ in range(20):
+            shop.module.keep_busy.delay()
+        shop.worker(concurrency=1)
+        shop.ended(lost, "succeeded")  # which does not wait as long as six doublings would
 
 
 ROUTED = """
@@ -175,6 +191,19 @@ def test_a_firing_that_a_worker_which_does_not_report_has_taken_is_lost_and_neve
         assert (record.outcome, "rolled@back" in record.reason, len(shop.runs(job))) == ("lost", True, 1)
         doctor = shop.celery("chains", "doctor", "--json")
         assert (doctor.wait(), "rolled@back" in doctor.logs()) == (1, True)
+
+
+def test_what_such_a_worker_took_from_a_scheduler_that_died_before_its_mark_is_not_repeated():
+    with new_shop(source=SHOP.read_text() + "from tests.faults import points\npoints.install()\n") as shop:
+        rolled_back(shop)
+        points.arm(shop.dir, "before_mark")
+        job = shop.enqueue("return")
+        shop.beat().wait()
+        wait_until(lambda: shop.runs(job))
+        shop.beat()
+        record = job.wait(TIMEOUT)
+        assert (record.outcome, "rolled@back" in record.reason) == ("lost", True)
+        assert (len(shop.runs(job)), shop.broker.depth()) == (1, 0)
 
 
 def test_nothing_is_sent_again_to_a_queue_whose_reporting_worker_has_gone():

@@ -57,6 +57,16 @@ def test_outcomes_are_kept_and_nobody_is_declared_dead(shop, server):
     assert "declared dead" not in worker.logs() + shop.scheduler.logs()
 
 
+def test_a_plain_run_that_dies_in_an_outage_is_lost_and_followed(shop, server):
+    worker = shop.open()
+    server.stop()
+    run = shop.call("die", task="linked").delay()
+    worker.wait_for_log("WorkerLostError")
+    server.start()
+    shop.journal.wait_for(event="on_trouble", parent=run.id, outcome="lost")
+    assert [record.id for record in shop.chains.history(task="shop.linked")] == [run.id]
+
+
 def test_a_task_that_reads_its_parents_results_in_an_outage_waits(shop, server):
     worker = shop.open()
     job = shop.started("hold_and_read", after=[shop.enqueue("return"), shop.enqueue("return")])

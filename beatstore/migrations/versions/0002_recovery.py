@@ -155,7 +155,10 @@ def upgrade() -> None:
     op.execute(f"DROP TABLE IF EXISTS {prefix}queues")  # how far each queue had got, which workers soon tell again
     lane = dict(app=name, queue=name)
     add_table(
-        "lanes", dict(lane, priority=number), dict(reached_at=big), dict(moved_at=big, probed_at=big, probes=number)
+        "lanes",
+        dict(lane, priority=number),
+        dict(reached_at=big),
+        dict(moved_at=big, probed_at=big, probes=number, passed=big),
     )
     add_table("sightings", lane, dict(worker=name), dict(gone_at=big))
 
@@ -164,6 +167,7 @@ def upgrade() -> None:
     add_columns("triggers", edits=text)
     add_columns("firings", leases=number)
     op.execute(f"UPDATE {firings} SET leases = 1 WHERE sent_at IS NOT NULL OR started_at IS NOT NULL")
+    op.execute(f"UPDATE {firings} SET sent_at = NULL WHERE state = 'pending'")
     _rename_unnamed_entries(prefix)
     add_columns("nodes", has_scheduler=flag)
     add_columns("links", broadcast=flag)
