@@ -3,6 +3,7 @@ DEV := .venv
 DEMO := .venv-demo
 BENCH := .venv-bench
 OLDEST := .venv-oldest
+DJANGO6 := .venv-django6
 # Most tests wait on real processes, so this many suit even two cores.
 JOBS ?= 4
 OLDEST_TESTS ?= tests/worker tests/broker tests/compat
@@ -33,9 +34,11 @@ bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
 
 $(BENCH)/installed: EXTRAS := [bench]
+$(DJANGO6)/installed: EXTRAS := [postgres]
+$(DJANGO6)/installed: PINS := 'django>=6'
 $(DEV)/installed $(OLDEST)/installed: EXTRAS := [dev]
 $(OLDEST)/installed: PINS := celery==5.5.0 kombu==5.5.2
-$(DEV)/installed $(OLDEST)/installed $(DEMO)/installed $(BENCH)/installed: pyproject.toml
+$(DEV)/installed $(OLDEST)/installed $(DEMO)/installed $(BENCH)/installed $(DJANGO6)/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)' $(PINS)

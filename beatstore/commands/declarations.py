@@ -20,6 +20,9 @@ from beatstore.model.states import Stage
 from beatstore.model.text import digest
 from beatstore.schedules import zone
 
+#: The source of django-celery-beat's rows. They may be very many, so a scheduler announces one key for all of them.
+ROWS = "django-celery-beat"
+ALL_ROWS = Key(ROWS, "")
 # These count only if they are set. A stored digest must not change with the release, or a finished one-off runs again.
 _LATER = (*DEFINITION[DEFINITION.index("canvas") :], "parent_list")
 
@@ -144,7 +147,8 @@ def declare(tx: Tx, app: str | None, items: Sequence[Declared]) -> tuple[list[Ke
         elif old and old.source != item.source:
             old.source = item.source
             tx.save(old)
-    if changed and app is not None:  # or a scheduler that came and went between two censuses would pass unseen
+    # Or a scheduler that came and went between two censuses would pass unseen. All see the same rows, though.
+    if app is not None and any(item.source != ROWS for item in changed.values()):
         _ask_for_review(tx)
     return list(ids), [key for key in changed if key not in ids]
 
@@ -204,8 +208,8 @@ def _after_replacing(tx: Tx, row: TriggerRow, item: Declared, count_from: int | 
     trigger_state.save(tx, row)
 
 
-def of_app(tx: Tx, app: str) -> list[DeclarationRow]:
-    return tx.find(DeclarationRow, "app", [app])
+def of_app(tx: Tx, app: str, with_rows: bool = False) -> list[DeclarationRow]:
+    return tx.find(DeclarationRow, "app", [app], also="" if with_rows else f"AND t.source <> '{ROWS}'")
 
 
 def forget(tx: Tx, key: Key, only_loaded: bool = False) -> bool:

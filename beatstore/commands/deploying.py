@@ -1,7 +1,7 @@
 """Removing the declared triggers and links that no live node declares any more, safely during a rolling deploy."""
 
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
 from beatstore.commands import declarations, stopping
 from beatstore.db.transaction import Tx
@@ -31,6 +31,11 @@ def _announced(tx: Tx, node: NodeRow, column: str) -> list[str]:
     )
 
 
+def follows_rows(announced: Iterable[Container[str]]) -> bool:
+    """Whether one of these schedulers follows django-celery-beat's rows."""
+    return any(declarations.id_of(declarations.ALL_ROWS)[:20] in each for each in announced)
+
+
 def retract(tx: Tx, node: NodeRow, declared: Mapping[Key, str]) -> tuple[list[Key], set[Key]]:
     """Remove what no live scheduler of the app declares.
 
@@ -38,8 +43,9 @@ def retract(tx: Tx, node: NodeRow, declared: Mapping[Key, str]) -> tuple[list[Ke
     """
     links.lock_writers(tx)
     others = [json.loads(text) for text in _announced(tx, node, "triggers")]
-    stale, gone = set(declared), []
-    for row in declarations.of_app(tx, node.app):
+    stale, gone = declared.keys() - {declarations.ALL_ROWS}, []
+    keeps_rows = declarations.ALL_ROWS in declared or follows_rows(others)
+    for row in declarations.of_app(tx, node.app, with_rows=not keeps_rows):
         key, versions = Key(row.name, row.grp), {other.get(row.id[:20]) for other in others} - {None}
         if declared.get(key) == row.digest or row.digest[:20] in versions:
             stale.discard(key)

@@ -33,12 +33,16 @@ def run(database: Database, adapter: TransactionAdapter, work: Callable[[Tx], T]
             join = {"sqlite": _join_sqlite, "postgresql": _join_postgresql, "mysql": _join_mysql}[dialect.name]
             tx = join(database, connection, writes)
         if tx is None:
-            raise InvalidSettings(
-                f"This connection is to {masked(connection.label)}, but the store is {database.label}, so no scheduler "
-                "would see the job. Keep the store in the application's database, or enqueue without using()."
-            )
+            raise another_database(connection.label, database)
         channel = tx.channel = Savepoint(tx.channel)
         return whole_or_nothing(tx, channel, work), tx
+
+
+def another_database(label: str, store: Database) -> InvalidSettings:
+    return InvalidSettings(
+        f"This connection is to {masked(label)}, but the store is {store.label}, so no scheduler "
+        "would see the job. Keep the store in the application's database, or enqueue without using()."
+    )
 
 
 def _own_reader(database: Database, connection: CallerConnection) -> Callable[[Callable[[Tx], Any]], Any]:
@@ -87,7 +91,9 @@ def _join_mysql(database: Database, connection: CallerConnection, writes: bool) 
 def _join_sqlite(database: Database, connection: CallerConnection, writes: bool) -> Tx | None:
     tx = Tx(connection, database.config)
     file = database.file
-    if file is None or os.path.realpath(tx.rows("PRAGMA database_list")[0][2]) != os.path.realpath(file):
+    if not database.django_alias and (
+        file is None or os.path.realpath(tx.rows("PRAGMA database_list")[0][2]) != os.path.realpath(file)
+    ):
         return None
     if writes or versions.found_version(tx) is None:
         _take_write_lock(tx)

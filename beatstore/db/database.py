@@ -19,7 +19,7 @@ from beatstore.model.text import masked
 
 T = TypeVar("T")
 
-_TRIES = 12
+TRIES = 12
 
 
 class _Retry(StoreUnavailable):
@@ -30,18 +30,29 @@ class _Retry(StoreUnavailable):
         self.tries = tries
 
 
+def check_prefix(prefix: str) -> None:
+    if not re.fullmatch(r"([a-z_][a-z0-9_]{0,31})?", prefix):
+        raise InvalidSettings(
+            f"chains_table_prefix is {prefix!r}. Use up to 32 lower-case letters, digits and underscores, "
+            "with no digit first."
+        )
+
+
+def pause_before_retry(tried: int) -> None:
+    time.sleep(random.uniform(0, min(0.002 * 2**tried, 0.25)))
+
+
 class Database:
     """One store. It opens nothing until it is used, and is safe to share between threads and across a fork.
 
     A throwaway SQLite store need not be `durable`.
     """
 
+    #: Set if its transactions are those of one of Django's connections.
+    django_alias: str | None = None
+
     def __init__(self, url: str, prefix: str = "chains_", *, durable: bool = True, **config: Any) -> None:
-        if not re.fullmatch(r"([a-z_][a-z0-9_]{0,31})?", prefix):
-            raise InvalidSettings(
-                f"chains_table_prefix is {prefix!r}. Use up to 32 lower-case letters, digits and underscores, "
-                "with no digit first."
-            )
+        check_prefix(prefix)
         self.url = urls.parse(url)
         self.label, self.file = urls.label_of(self.url), urls.file_of(self.url)
         self.config = StoreConfig(dialect_named(self.url.get_backend_name()), prefix, **config)
@@ -90,7 +101,7 @@ class Database:
         """What to raise if the pool gives no connection. A URL that has worked before is not to blame."""
         if isinstance(error, InvalidSettings):
             return error if self._identity is None else StoreUnavailable(*error.args)
-        return StoreUnavailable(_explain(self.label, error))
+        return StoreUnavailable(explain(self.label, error))
 
     def has_room(self) -> bool:
         """Whether the server would accept one more connection."""
@@ -130,7 +141,7 @@ class Database:
                 tried += 1
                 if tried >= retry.tries:
                     raise StoreUnavailable(*retry.args) from None
-                time.sleep(random.uniform(0, min(0.002 * 2**tried, 0.25)))
+                pause_before_retry(tried)
 
     @contextlib.contextmanager
     def connect(self, *, atomic: bool = True, may_idle: bool = False) -> Iterator[Tx]:
@@ -217,9 +228,9 @@ class _Transaction:
             self._translate(error, fault, alive or (self.may_idle and self.begun))
 
     def _translate(self, error: BaseException, fault: Fault, alive: bool) -> None:
-        driver, message = self.pool.driver, _explain(self.database.label, error)
+        driver, message = self.pool.driver, explain(self.database.label, error)
         if fault in (Fault.CONFLICT, Fault.DUPLICATE):
-            raise _Retry(message, _TRIES) from None
+            raise _Retry(message, TRIES) from None
         if fault is Fault.BUSY and self.dialect.lock:  # with no row locks, it is the whole store that is held
             raise LockBusy(f"Another transaction holds a row of the store at {self.database.label}.") from None
         if fault is Fault.BUSY:
@@ -232,5 +243,5 @@ class _Transaction:
             raise StoreUnavailable(message) from None
 
 
-def _explain(label: str, error: BaseException) -> str:
+def explain(label: str, error: BaseException) -> str:
     return f"The store at {label} is unavailable: {masked(' '.join(str(error).split()))}"

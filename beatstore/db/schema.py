@@ -197,6 +197,7 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
         dict(app=name),
     )
     index(declarations, "app")
+    index(table("row_runs", dict(id=uuid), dict(app=name, name=name, trigger_id=uuid, ran_at=big), {}), "name")
 
     table(
         "nodes",

@@ -19,6 +19,7 @@ from beatstore.engine.agenda import Agenda, Cancellation
 from beatstore.engine.exclusives import Turn
 from beatstore.engine.policies import Earlier
 from beatstore.model import Overlap, OverlapScope, new_id
+from beatstore.model.cluster_rows import RowRunRow
 from beatstore.model.events import EventKind
 from beatstore.model.rows import FiringRow, RunRow, TriggerRow
 from beatstore.model.states import Backfill, BlockedBy, Cancel, EntryKind, FiringState, Stage
@@ -251,6 +252,8 @@ def start(
     trigger.last_slot_at, trigger.next_run_id = max(slot, trigger.last_slot_at or slot), None
     if name:
         exclusives.take(tx, name.own, firing)
+    if trigger.entry == EntryKind.ROW and not (extra and (extra.by_hand or extra.backfill)):
+        tx.add(RowRunRow(firing.id, str(trigger.app), trigger.name, trigger.id, tx.now))
     tx.add(firing)
     if firing.canvas:
         Transition.EXPAND.apply(firing)

@@ -23,6 +23,19 @@ class DeclarationRow(Row):
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class RowRunRow(Row):
+    """A run of one of django-celery-beat's rows, until it has been written back there."""
+
+    TABLE: ClassVar[str] = "row_runs"
+
+    id: str  # that of its firing
+    app: str
+    name: str
+    trigger_id: str
+    ran_at: int
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class NodeRow(Row):
     """A scheduler or a worker, as of its last heartbeat."""
 

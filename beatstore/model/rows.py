@@ -250,7 +250,8 @@ class FiringRow(Row):
     @property
     def of_a_schedule(self) -> bool:
         """Whether it is a slot of a recurring trigger, other than an untracked entry's, which is all Celery's."""
-        return self.trigger_id is not None and not self.keep_result and bool(self.tracked or not self.entry)
+        is_ours = self.tracked or self.entry in (EntryKind.NONE, EntryKind.ROW)
+        return self.trigger_id is not None and not self.keep_result and bool(is_ours)
 
     @property
     def run(self) -> str:

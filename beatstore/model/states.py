@@ -63,11 +63,12 @@ class Canvas(enum.StrEnum):
 
 
 class EntryKind(enum.IntEnum):
-    """Whether a trigger stands for a `beat_schedule` entry."""
+    """Whether a trigger stands for an entry of a Celery scheduler."""
 
     NONE = 0
     STORED = 1
     LIVE = 2  # its arguments cannot be stored, so only a scheduler that has the entry can send it
+    ROW = 3  # of django-celery-beat, to which its runs are written back
 
 
 class Backfill(enum.IntEnum):

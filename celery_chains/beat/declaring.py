@@ -1,7 +1,8 @@
 """What one scheduler declares, and keeping the store in step with it."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from beatstore.commands import declarations, deploying, loading
 from beatstore.commands.declarations import Declared
@@ -18,8 +19,22 @@ from celery_chains.core.events import log
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.quartz import sources
 
+T = TypeVar("T")
+
 #: What is wrong with one declaration, as opposed to the store or the settings.
 REFUSALS = (AlreadyExists, InvalidSchedule, InvalidTrigger, NotFound, ArithmeticError)
+
+
+def refusals(items: Sequence[T], store: Callable[[Sequence[T]], None]) -> list[tuple[T, Exception]]:
+    """Store all that can be, in as few calls as possible. Returns each of the others with its error."""
+    try:
+        if items:
+            store(items)
+    except REFUSALS as error:
+        if not (half := len(items) // 2):
+            return [(items[0], error)]
+        return refusals(items[:half], store) + refusals(items[half:], store)
+    return []
 
 
 class Declarations:
@@ -37,10 +52,13 @@ class Declarations:
         #: Tells other schedulers what this one declares, so that they do not remove what it has just stored.
         self.announce: Callable[[Tx, Mapping[Key, str]], None] = lambda tx, digests: None
         self._from_files: dict[Key, Declared] = {}
+        #: Set if this scheduler follows django-celery-beat's rows: the names whose triggers are known to be up to date.
+        self.rows: Container[str] | None = None
 
     @property
     def digests(self) -> dict[Key, str]:
-        return self.inherited | {key: item.digest for key, item in (self._from_files | self.items).items()}
+        own = self.inherited | {key: item.digest for key, item in (self._from_files | self.items).items()}
+        return own if self.rows is None else own | {declarations.ALL_ROWS: ""}
 
     @property
     def unsettled(self) -> bool:
@@ -96,15 +114,11 @@ class Declarations:
             self._store_some([entries.refused(key, item.row.task, str(error), item.source)])
 
     def _store_some(self, items: Sequence[Declared]) -> dict[Key, Exception]:
-        try:
-            _, ended = self.dispatcher.run(lambda tx: declarations.declare(tx, self.app, items)) if items else ((), ())
-        except REFUSALS as error:
-            if len(items) == 1:
-                return {items[0].row.key: error}
-            return self._store_some(items[: len(items) // 2]) | self._store_some(items[len(items) // 2 :])
-        for key in ended:
-            log(logging.WARNING, f"{key} in {self.items[key].source} has no slot left, and is left out.")
-        return {}
+        def store(some: Sequence[Declared]) -> None:
+            for key in self.dispatcher.run(lambda tx: declarations.declare(tx, self.app, some))[1]:
+                log(logging.WARNING, f"{key} in {self.items[key].source} has no slot left, and is left out.")
+
+        return {item.row.key: error for item, error in refusals(items, store)}
 
     def _load(self, file: WatchedFile, plan: Plan) -> Exception | None:
         others = {key: item for key, item in self._from_files.items() if item.source != file.source}

@@ -74,7 +74,7 @@ def fault_of(given: object, error: Exception) -> str:
     return f"An entry is a dict of task, schedule, args, kwargs, options and relative. {error_text(error)}"
 
 
-def _declare(key: Key, task: object, source: str, build: Callable[[], TriggerRow]) -> Declared:
+def declare(key: Key, task: object, source: str, build: Callable[[], TriggerRow]) -> Declared:
     try:
         return declarations.as_declared(build(), source)
     except Exception as error:
@@ -83,14 +83,14 @@ def _declare(key: Key, task: object, source: str, build: Callable[[], TriggerRow
 
 def declare_entry(runtime: Runtime, entry: Any, reports: bool, track_all: bool = False) -> Declared:
     key = key_of(entry.name, entry.task)
-    return _declare(key, entry.task, SOURCE, lambda: _row(runtime, key, entry, reports, track_all))
+    return declare(key, entry.task, SOURCE, lambda: entry_row(runtime, key, entry, reports, track_all))
 
 
 def declare_scheduled(runtime: Runtime, trigger: Trigger) -> Declared:
-    return _declare(trigger.key, trigger.task.task, "@scheduled", lambda: definitions.trigger_row(runtime, trigger))
+    return declare(trigger.key, trigger.task.task, "@scheduled", lambda: definitions.trigger_row(runtime, trigger))
 
 
-def _row(runtime: Runtime, key: Key, entry: Any, reports: bool, track_all: bool) -> TriggerRow:
+def entry_row(runtime: Runtime, key: Key, entry: Any, reports: bool, track_all: bool = False) -> TriggerRow:
     options = dict(entry.options)
     fields = options.pop("chains", None)
     if not isinstance(fields or {}, Mapping) or not {"name", "group", "task", "schedule"}.isdisjoint(fields or {}):

@@ -116,6 +116,8 @@ class Poller:
         return not (self._triggers or self._firings)
 
     def _accepts(self, trigger: TriggerRow) -> bool:
+        if trigger.entry == EntryKind.ROW:
+            return trigger.name in (self.declarations.rows or ())
         # An entry that this release of the app has dropped stops at once, however long its removal takes.
         return trigger.app is None or trigger.key in self.declarations
 
@@ -147,7 +149,7 @@ class Poller:
         entry.options.update(options_of(firing))
         if not {"argsrepr", "kwargsrepr"}.isdisjoint(entry.options):
             entry.name = firing.name  # which Celery logs
-        if firing.tracked and tracing.monitors_crons():
+        if (firing.tracked or firing.entry == EntryKind.ROW) and tracing.monitors_crons():
             entry.schedule = None  # or Sentry would open a check-in of its own beside ours, at every send
         self.scheduler.send_entry(entry, producer)
 

@@ -32,6 +32,7 @@ from celery_chains.beat.entry_scheduler import EntryScheduler
 from celery_chains.beat.poller import Poller
 from celery_chains.beat.stock_file import StockFile
 from celery_chains.client import declared
+from celery_chains.client.plugins import unfollowed_rows
 from celery_chains.compat import check
 from celery_chains.core.events import log
 from celery_chains.core.runtime import fallback_path, runtime_of
@@ -182,6 +183,17 @@ class Scheduler(EntryScheduler):
         except Exception:  # arguments need not be comparable
             return now
 
+    @property
+    def _knows_all_declarations(self) -> bool:
+        return True
+
+    def _on_start(self, poller: Poller, node: Node) -> None:
+        def warn() -> None:
+            if missed := unfollowed_rows(self.runtime):
+                log(logging.WARNING, " ".join(missed))
+
+        node.try_duty(warn)
+
     def _try_review(self, poller: Poller) -> None:
         try:
             self._review(poller)
@@ -215,12 +227,13 @@ class Scheduler(EntryScheduler):
             own.store(self._unstored)
             self._unstored, self._retry_at = set(), time.monotonic() + _RETRY_REFUSED_EVERY
         census = node.census or node.read_census()
-        if census != self._census:
+        if census != self._census and self._knows_all_declarations:
             own.retract(node.row)
             poller.foreign.clear()
             self._census = census
         if starting:
             own.point_out_removed()
+            self._on_start(poller, node)
             gc.freeze()  # the modules and declarations are here to stay, and a burst would walk them again and again
             log(logging.INFO, f"{node.row.name} fires from {self.runtime.database.label}.")
         self._review_at = time.monotonic() + min(_REVIEW_EVERY, self.runtime.settings.heartbeat.total_seconds())

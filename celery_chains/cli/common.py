@@ -32,7 +32,8 @@ def verb(group: click.Group, name: str, **settings: Any) -> Callable[[Callable[.
         def run(**options: Any) -> None:
             context = click.get_current_context()
             try:
-                function(_operator(context.obj.app), **options)
+                context.call_on_close((operator := _operator(context.obj.app)).runtime.close)
+                function(operator, **options)
             except ChainsError as error:
                 terminal.say(f"Error: {error}", err=True)
                 unusable = isinstance(error, InvalidSettings | SchemaMismatch | StoreUnavailable)

@@ -32,11 +32,11 @@ from beatstore.model.rows import BatchRow
 from beatstore.queries import failures, limits, listings, runs
 from beatstore.schedules import Calendar
 from celery_chains.broker.recording import Recorder
-from celery_chains.client import definitions, handles, hooks, schedule_files
+from celery_chains.client import definitions, handles, hooks, schedule_files, scopes
 from celery_chains.client.fields import JobFields, LinkFields, UpdateFields
 from celery_chains.client.handles import Batch, Job
 from celery_chains.client.limits import Limit, LimitInfo, as_limits
-from celery_chains.client.scopes import CallerScope, Scope
+from celery_chains.client.scopes import Scope
 from celery_chains.client.trigger import Trigger
 from celery_chains.client.trigger_info import TriggerInfo
 from celery_chains.compat import apps
@@ -78,18 +78,22 @@ class Chains:
         self.app = app
         self._runtime = runtime_of(app)
         self._runtime.has_client = True
-        self._scope = Scope(self._runtime)
+        self._joined: Scope | None = None
         hooks.install()
         apps.intercept(app, "send_task", hooks.refuse_our_fields)
 
+    @property
+    def _scope(self) -> Scope:
+        return self._joined or scopes.default_scope(self._runtime)
+
     def _within(self, scope: Scope) -> Chains:
         joined = copy.copy(self)
-        joined._scope = scope
+        joined._joined = scope
         return joined
 
     def using(self, session_or_connection: Any) -> Chains:
         """The same interface inside the caller's SQLAlchemy or Django transaction."""
-        return self._within(CallerScope(self._runtime, session_or_connection))
+        return self._within(scopes.joining(self._runtime, session_or_connection))
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Chains]:
@@ -398,7 +402,7 @@ class Chains:
 
     def migrate(self) -> str:
         """Build the store's tables or bring them up to date. Returns the schema's version."""
-        return self._runtime.database.migrate()
+        return self._runtime.for_clients.database.migrate()
 
     def veto(self, function: Veto) -> Veto:
         """Register `function(context)`, asked on the worker before each first attempt. A reason vetoes it."""

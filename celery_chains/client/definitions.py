@@ -248,7 +248,8 @@ def updated_row(runtime: Runtime, old: TriggerRow, fields: Mapping[str, Any]) ->
         else:
             set_call(runtime, new, call := _updated_call(runtime, new, trigger.task, stored, recorder), exclusive)
             new.limits = limits_of(call, new.pass_result, given)
-        new.entry = min(old.entry, EntryKind.STORED) if isinstance(trigger.task, Signature) else old.entry
+        becomes_stored = old.entry == EntryKind.LIVE and isinstance(trigger.task, Signature)
+        new.entry = EntryKind.STORED if becomes_stored else old.entry
         return new, columns | {"start_at", "delay", "exclusive_name", "entry", "limits"} | (
             {"wait_for"} if new.wait_for else set()
         )

@@ -1,10 +1,13 @@
-"""The worker's code is given to Celery by name, as a plug-in's is, so that only a worker loads it."""
+"""The worker's code and Django's are called by name, as a plug-in's is, so that only who needs them loads them."""
 
 import functools
+import sys
 from typing import Any
 
 from celery import current_app, signals
 from celery.utils.imports import symbol_by_name
+
+from celery_chains.core.runtime import Runtime
 
 
 @functools.cache
@@ -20,3 +23,16 @@ def _on_worker_init(sender: Any, **_: Any) -> None:
 
 def _on_pool_process_init(**_: Any) -> None:
     symbol_by_name("celery_chains.worker.gate:install_in_pool_process")(current_app)
+
+
+def unfollowed_rows(runtime: Runtime) -> tuple[str, str] | None:
+    """If the project has django-celery-beat and enabled rows that nothing fires: that in words, and the fix."""
+    if "django_celery_beat.models" not in sys.modules:
+        return None
+    if count := symbol_by_name("celery_chains.django.unfollowed:count")(runtime):
+        return (
+            f"django-celery-beat has {count:,} enabled {'row' if count == 1 else 'rows'} that no trigger stands for, "
+            "so nothing fires them.",
+            "Start beat with -S celery_chains.django.Scheduler.",
+        )
+    return None

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from celery.utils.imports import symbol_by_name
 
@@ -40,6 +40,13 @@ def _after_commit(runtime: Runtime, events: list[Event]) -> None:
 def _run_if_eager(runtime: Runtime) -> None:
     if runtime.app.conf.task_always_eager:
         symbol_by_name("celery_chains.testing.eager:run_due_jobs")(runtime)
+
+
+def _never_ends(what: object) -> NotFound:
+    return NotFound(
+        f"{what} is not in the store, so the wait might never end: it is not yet committed, was "
+        "rolled back, or has been pruned from history."
+    )
 
 
 class Scope:
@@ -76,13 +83,10 @@ class Scope:
         while True:
             began = time.monotonic()
             _run_if_eager(runtime)
-            if (found := runtime.database.read(look)) is not None:
+            if (found := self._committed(look)) is not None:
                 return found
-            if timeout is None and not runtime.database.read(exists):
-                raise NotFound(
-                    f"{what} is not in the store, so the wait might never end: it is not yet committed, was "
-                    "rolled back, or has been pruned from history."
-                )
+            if timeout is None and not self._committed(exists):
+                raise _never_ends(what)
             if left <= 0:
                 raise TimeoutError(f"{what} has no outcome yet. Is it committed, and are beat and a worker running?")
             if runtime.pass_time:
@@ -90,6 +94,9 @@ class Scope:
             else:
                 time.sleep(min(pause, left))
                 pause, left = min(pause * 1.5, 0.1), left - (time.monotonic() - began)
+
+    def _committed(self, work: Callable[[Tx], T]) -> T:
+        return self.runtime.database.read(work)
 
     def while_it_lasts(self) -> Scope:
         """For a handle: this scope while its present transaction lasts, and then one transaction a call."""
@@ -201,9 +208,9 @@ class _Open(Scope):
 class CallerScope(Scope):
     """Runs every call in the caller's transaction, for `Chains.using`."""
 
-    def __init__(self, runtime: Runtime, given: object) -> None:
+    def __init__(self, runtime: Runtime, adapter: TransactionAdapter) -> None:
         super().__init__(runtime)
-        self.adapter = _adapter_for(given)
+        self.adapter = adapter
 
     def run(self, work: Callable[[Tx], T]) -> T:
         return self._join(work, writes=True)
@@ -212,10 +219,13 @@ class CallerScope(Scope):
         return self._join(work, writes=False)
 
     def _join(self, work: Callable[[Tx], T], writes: bool) -> T:
-        result, tx = caller_transaction.run(self.runtime.database, self.adapter, work, writes=writes)
+        result, tx = self._in_transaction(work, writes)
         if (events := tx.events) or (writes and self.runtime.app.conf.task_always_eager):
             self.adapter.after_commit(lambda: _after_commit(self.runtime, events))
         return result
+
+    def _in_transaction(self, work: Callable[[Tx], T], writes: bool) -> tuple[T, Tx]:
+        return caller_transaction.run(self.runtime.database, self.adapter, work, writes=writes)
 
     def transaction(self) -> object | None:
         return self.adapter.transaction()
@@ -227,11 +237,71 @@ class CallerScope(Scope):
             yield self
 
 
+class _DjangoScope(CallerScope):
+    """Runs every call on the calling thread's connection to Django's database, as a model would."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.database = cast(Any, runtime.database)  # its class cannot be named without Django
+        super().__init__(runtime, self.database.adapter)
+
+    def _in_transaction(self, work: Callable[[Tx], T], writes: bool) -> tuple[T, Tx]:
+        return self.runtime.database.run(work, atomic=writes)
+
+    def while_it_lasts(self) -> Scope:
+        return self
+
+    @property
+    def _sees_only_commits(self) -> bool:
+        """Or else all that a Simulation does happens in the open transaction too."""
+        return not self.database.in_transaction or self.runtime.pass_time is not None
+
+    def _committed(self, work: Callable[[Tx], T]) -> T:
+        return (self.runtime.database if self._sees_only_commits else self.database.beside).read(work)
+
+    def wait(
+        self,
+        what: object,
+        look: Callable[[Tx], T | None],
+        exists: Callable[[Tx], bool],
+        timeout: float | timedelta | None,
+    ) -> T:
+        if not self._sees_only_commits:
+            if (found := self.read(look)) is not None:
+                return found
+            if not self._is_committed(exists):
+                raise _never_ends(what)
+        return super().wait(what, look, exists, timeout)
+
+    def _is_committed(self, exists: Callable[[Tx], bool]) -> bool:
+        # On SQLite even the tables may be uncommitted, and building them would wait for this very transaction.
+        beside = self.database.beside
+        return bool(beside and beside.found_version() and beside.read(exists))
+
+
+def default_scope(runtime: Runtime) -> Scope:
+    runtime = runtime.for_clients
+    return _DjangoScope(runtime) if runtime.database.django_alias else Scope(runtime)
+
+
+def joining(runtime: Runtime, given: Any) -> Scope:
+    """The scope of the caller's session or connection."""
+    if _is_djangos(given) and isinstance(scope := default_scope(runtime), _DjangoScope):
+        if given.alias == scope.database.django_alias:
+            return scope
+        if not scope.database.is_same_as(given.alias):
+            raise caller_transaction.another_database(f"Django's database {given.alias!r}", scope.database)
+    return CallerScope(runtime, _adapter_for(given))
+
+
+def _is_djangos(given: object) -> bool:
+    return "django.db" in sys.modules and hasattr(given, "in_atomic_block")
+
+
 def _adapter_for(given: object) -> TransactionAdapter:
-    if "django.db" in sys.modules and hasattr(given, "in_atomic_block"):
+    if _is_djangos(given):
         from beatstore.db.adapters.django import DjangoAdapter  # Django is an extra
 
-        return DjangoAdapter(given)
+        return DjangoAdapter(given.alias)  # type: ignore[attr-defined]
     if adapter := adapter_for(given):
         return adapter
     hint = " For an async one, await chains.run_async(session, lambda tx: ...)." if hasattr(given, "run_sync") else ""

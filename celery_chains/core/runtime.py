@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import pkgutil
 import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -53,6 +55,11 @@ class Runtime:
             vars(self).pop("settings", None)  # so that mending them takes effect
             raise
 
+    def close(self) -> None:
+        """Close the store's idle connections, if it has been opened."""
+        if "database" in vars(self):
+            self.database.close()
+
     def new_database(self) -> Database:
         url = self.settings.store_url or self.fallback_url
         if url is None:
@@ -61,16 +68,45 @@ class Runtime:
                 'app.conf.chains_store_url = "postgresql+psycopg:///shop", or on a single host '
                 '"sqlite:///chains.sqlite3". The environment variable CHAINS_STORE_URL does the same.'
             )
-        if url == "django":
-            try:
-                from beatstore.db.adapters.django import store_url  # Django is an extra
-            except ImportError as error:
-                raise InvalidSettings(
-                    f'chains_store_url is "django", and Django cannot be imported ({error}). Install celery-chains '
-                    "with its django extra, or give the database's URL."
-                ) from None
-            url = store_url()
+        if alias := django_alias(url):
+            url = _needing_django("beatstore.db.adapters.django:store_url")(alias)
         return Database(url, self.settings.table_prefix, misfire_threshold=micros(self.settings.misfire_threshold))
+
+    @cached_property
+    def for_clients(self) -> Runtime:
+        """Itself or, if the store is Django's, a twin whose `database` goes through Django's own connection."""
+        try:
+            if not (alias := django_alias(self.settings.store_url)):
+                self.database  # noqa: B018  # which raises while the settings are wrong, so that this is not kept
+                return self
+            twin, threshold = copy.copy(self), micros(self.settings.misfire_threshold)
+            twin.database = django_database(alias, self.settings.table_prefix, misfire_threshold=threshold)
+        except InvalidSettings:
+            vars(self).pop("settings", None)
+            raise
+        twin.for_clients = twin
+        return twin
+
+
+def django_alias(url: str | None) -> str | None:
+    """Which of Django's databases the store's URL names, if any."""
+    name, _, alias = (url or "").partition(":")
+    return alias.strip() or "default" if name == "django" else None
+
+
+def django_database(alias: str, prefix: str, **config: Any) -> Database:
+    database: Database = _needing_django("beatstore.db.django_database:DjangoDatabase")(alias, prefix, **config)
+    return database
+
+
+def _needing_django(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except ImportError as error:
+        raise InvalidSettings(
+            f'chains_store_url is "django", and Django cannot be imported ({error}). Install celery-chains '
+            "with its django extra, or give the database's URL."
+        ) from None
 
 
 def fallback_path(schedule_filename: str) -> str:

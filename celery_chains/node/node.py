@@ -113,6 +113,7 @@ class Node:
         if self.joined:
             self.try_duty(lambda: self.dispatcher.run(lambda tx: nodes.leave(tx, self.row.id)))
         self.dispatcher.publisher.close()
+        self.runtime.close()
 
     def try_duty(self, duty: Callable[[], object]) -> bool:
         """Run `duty`, and return whether it worked. No error may end a node's threads."""

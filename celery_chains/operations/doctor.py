@@ -19,6 +19,7 @@ from beatstore.model.text import error_text, masked
 from beatstore.queries import listings, stats
 from celery_chains.broker import routing
 from celery_chains.broker.publisher import Publisher
+from celery_chains.client.plugins import unfollowed_rows
 from celery_chains.compat import transports
 from celery_chains.operations import words
 from celery_chains.operations.explaining import OVERDUE, START_BEAT, UNHEARD_OF
@@ -159,6 +160,8 @@ class _Examination:
         owners = {app for row in stats.soonest(self.tx, _SAMPLE) if (app := ownership.owner(self.tx, row))}
         if absent := sorted(owners - {node.app for node in live}):
             return PROBLEM, f"No scheduler is running for the app {words.some(absent)}, which has triggers.", START_BEAT
+        if missed := unfollowed_rows(self.operator.runtime):
+            return PROBLEM, *missed
         return OK, f"{len(live)} live: {words.some(node.name for node in live)}."
 
     def overdue(self) -> _Verdict:

@@ -44,7 +44,8 @@ class Operator:
         self.app, self.runtime, self.reveals = app, runtime_of(app), reveals
         self.reports = declared.reports(self.runtime)
         had_client = self.runtime.has_client
-        self.chains, self.scope = Chains(app), Scope(self.runtime)
+        self.scope = Scope(self.runtime)  # never Django's connection, which nothing here would close
+        self.chains = Chains(app)._within(self.scope)
         self.runtime.has_client = had_client  # looking at a store does not make the app's workers report to it
 
     def acting_for(self, who: str, via: str) -> "Operator":

@@ -24,7 +24,7 @@ from celery_chains.client.fields import Duration
 from celery_chains.compat import apps, check
 from celery_chains.core.checks import as_duration, as_instant
 from celery_chains.core.messages import Call
-from celery_chains.core.runtime import runtime_of
+from celery_chains.core.runtime import django_alias, django_database, runtime_of
 from celery_chains.core.settings import Settings
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.upkeep import Upkeep
@@ -37,6 +37,7 @@ class Simulation:
     """A context manager with no broker and no threads. The app's own `Chains` is pointed at it meanwhile.
 
     To run it on another database than a throwaway SQLite file, give `store_url` and an unused `table_prefix`.
+    With "django" it uses the store of the test database, inside the test's transaction.
     """
 
     chains: Chains
@@ -47,7 +48,7 @@ class Simulation:
         now: datetime | str | None = None,
         *,
         store_url: str | None = None,
-        table_prefix: str = "chains_",
+        table_prefix: str | None = None,
     ) -> None:
         check.require("celery", "kombu")
         self._runtime = runtime_of(app)
@@ -80,15 +81,16 @@ class Simulation:
         app.loader.import_default_modules()
         app.finalize()
         settings = Settings.of(app)
-        database = Database(
-            self._store_url or f"sqlite:///{folder / 'store.sqlite3'}",
-            self._table_prefix,
-            durable=self._store_url is not None,
-            misfire_threshold=micros(settings.misfire_threshold),
-            clock=lambda: self._now,
-        )
+        config: dict[str, Any] = {"misfire_threshold": micros(settings.misfire_threshold), "clock": lambda: self._now}
+        if alias := django_alias(self._store_url):
+            database = django_database(alias, self._table_prefix or settings.table_prefix, **config)
+        else:
+            url = self._store_url or f"sqlite:///{folder / 'store.sqlite3'}"
+            prefix = "chains_" if self._table_prefix is None else self._table_prefix
+            database = Database(url, prefix, durable=self._store_url is not None, **config)
         self._cleanup.callback(database.close)
         ours = {"settings": settings, "database": database, "pass_time": self._pass_time, "has_client": True}
+        ours["for_clients"] = runtime
         keep(mock.patch.dict(vars(runtime), ours))
         self._producer = InlineProducer(lambda: self._now)
         backend = CacheBackend(app=app, backend="memory")

@@ -43,7 +43,8 @@ def test_a_bad_setting_is_named(app, settings, message):
 
 
 def test_the_django_store_needs_django(app, monkeypatch):
-    monkeypatch.delitem(sys.modules, "beatstore.db.adapters.django", raising=False)
+    for name in ("beatstore.db.adapters.django", "beatstore.db.django_database"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
     for name in ("django", "django.core.exceptions", "django.db"):
         monkeypatch.setitem(sys.modules, name, None)
     app.conf.chains_store_url = "django"

@@ -1,7 +1,8 @@
 """Skips for what a machine may lack.
 
 CHAINS_TEST_POSTGRES and CHAINS_TEST_MARIADB (SQLAlchemy URLs), CHAINS_TEST_REDIS and CHAINS_TEST_RABBITMQ
-(broker URLs) turn their suites on. With CHAINS_TEST_REQUIRE_ALL=1, a missing service or program is a failure.
+(broker URLs) turn their suites on, as does CHAINS_TEST_DJANGO6 (the path of a Python).
+With CHAINS_TEST_REQUIRE_ALL=1, a missing service or program is a failure.
 """
 
 import os
@@ -12,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 SERVICES = {"postgres": "PostgreSQL", "mariadb": "MariaDB", "redis": "Redis", "rabbitmq": "RabbitMQ"}
+SERVICES["django6"] = "a Python with Django 6 and this package"
 
 
 def need(name, *directories):
@@ -24,7 +26,7 @@ def need(name, *directories):
     if name in SERVICES:
         variable = f"CHAINS_TEST_{name.upper()}"
         found = os.environ.get(variable)
-        reason = f"needs {SERVICES[name]}: set {variable} to its URL"
+        reason = f"needs {SERVICES[name]}: set {variable} to its {'path' if name == 'django6' else 'URL'}"
     else:
         found = shutil.which(name, path=os.pathsep.join([*map(str, directories), *os.get_exec_path()]))
         reason = f"needs the program {name}: install it, or put it on PATH"

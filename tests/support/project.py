@@ -36,6 +36,8 @@ class Project:
     The methods that start a process return a `Process` at once: call its `wait_ready()`.
     """
 
+    executable = sys.executable
+
     def __init__(self, source, store, broker, settings=None, *, env=None):
         text = _text_of(source)
         self.store = store
@@ -113,7 +115,7 @@ class Project:
         number = len(self.processes) + 1
         process = Process(
             name or f"python{number}",
-            [sys.executable, *args],
+            [self.executable, *args],
             self.dir / f"{number}.log",
             ready=ready,
             cwd=self.dir,

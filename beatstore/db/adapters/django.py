@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
+from django.utils.connection import ConnectionDoesNotExist
 
 from beatstore.db import urls
 from beatstore.db.adapters.base import CallerConnection
@@ -28,26 +29,33 @@ def _url(driver: str, **parts: Any) -> str:
     return sa.URL.create(driver, **parts).render_as_string(hide_password=False)
 
 
-def store_url() -> str:
-    """The URL of `DATABASES["default"]`, for the driver that Django uses."""
-    try:
-        url = _url_of(connections[DEFAULT_DB_ALIAS])
-        urls.parse(url)
-    except (ImproperlyConfigured, InvalidSettings) as error:
-        raise InvalidSettings(
-            f'chains_store_url is "django", so it is made from DATABASES["default"]. {error}'
-        ) from None
+def store_url(alias: str = DEFAULT_DB_ALIAS) -> str:
+    """The URL of one of `DATABASES`, for the driver that Django uses."""
+    with blaming_settings(alias):
+        urls.parse(url := _url_of(connections[alias]))
     return url
+
+
+@contextlib.contextmanager
+def blaming_settings(alias: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImproperlyConfigured, ConnectionDoesNotExist, InvalidSettings) as error:
+        raise InvalidSettings(f'chains_store_url says that the store is DATABASES["{alias}"]. {error}') from None
+
+
+def is_in_memory(connection: Any) -> bool:
+    return bool(connection.vendor == "sqlite" and connection.is_in_memory_db())
 
 
 def _url_of(connection: Any) -> str:
     given = connection.settings_dict
+    if is_in_memory(connection):
+        raise InvalidSettings(
+            "That SQLite database is in memory, as it is in tests by default, and schedulers and workers need a file. "
+            'Use Simulation(app, store_url="django"), or add "TEST": {"NAME": BASE_DIR / "test.sqlite3"} to it.'
+        )
     if connection.vendor == "sqlite":
-        if connection.is_in_memory_db():
-            raise InvalidSettings(
-                "Django's SQLite database is in memory, as it is in tests by default, and the store needs a file. "
-                'Add "TEST": {"NAME": BASE_DIR / "test.sqlite3"} to DATABASES["default"].'
-            )
         if (name := str(given["NAME"])).startswith("file:"):
             return f"sqlite:///{name}{'&' if '?' in name else '?'}uri=true"
         return _url("sqlite", database=name)
@@ -99,8 +107,8 @@ class _DjangoConnection(CursorChannel, CallerConnection):
 
 
 class DjangoAdapter:
-    def __init__(self, given: Any) -> None:
-        self.alias: str = given.alias  # each thread has a connection of its own
+    def __init__(self, alias: str) -> None:
+        self.alias = alias  # each thread has a connection of its own
 
     @contextlib.contextmanager
     def connection(self) -> Iterator[CallerConnection]:

@@ -242,5 +242,8 @@ def upgrade() -> None:
         f"AND h.scheduled_at BETWEEN {missed}.scheduled_at AND {missed}.last_slot_at) WHERE reason = 'missed'"
     )
 
+    add_table("row_runs", dict(id=uuid), dict(app=name, name=name, trigger_id=uuid, ran_at=big), {})
+    add_index("row_runs", "name")
+
     op.execute(f"DELETE FROM {prefix}meta WHERE id = 'oldest_release'")
     op.execute(f"INSERT INTO {prefix}meta (id, value) VALUES ('oldest_release', '0.2')")
