@@ -14,7 +14,7 @@ from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
 
 _STEP = 200
-_FRESH = 2.0  # seconds for which what remote control said is still true enough to act on
+_SHORTEST_WATCH = 4.0  # seconds between looks that nothing waits for, each of which takes one
 
 
 class Resender:
@@ -26,20 +26,22 @@ class Resender:
         self.resend_after, self._heartbeat = micros(settings.resend_after), micros(settings.heartbeat)
         #: Long enough for any live worker to say which messages it holds.
         self.grace = micros(settings.heartbeat * 2.5)
-        self._watch_every = max(settings.resend_after.total_seconds() / 4, 2 * _FRESH)
+        self._watch_every = max(settings.resend_after.total_seconds() / 4, _SHORTEST_WATCH)
         #: By lane: what was sent before the first instant had left the broker at the second.
         self._evidence: dict[tuple[str, int], tuple[int, int]] = {}
-        self._asked_at = -math.inf
+        #: When the last look for workers began, and when the present round did.
+        self._asked_at = self._round_began = -math.inf
         self._blocked = Blocked()
 
     def resend(self) -> Iterator[None]:
         if self.dispatcher.publisher.backing_off:
             return
+        self._round_began = time.monotonic()
         now, lanes = self.dispatcher.read(lambda tx: (tx.now, resending.lanes(tx, self.app)))
         self._evidence = {lane[:2]: self._evidence[lane[:2]] for lane in lanes if lane[:2] in self._evidence}
         waiting = any(lane.sent_at + self._heartbeat < now for lane in lanes)
         if self.watches and (waiting or self.dispatcher.read(partial(sightings.any_open, app=self.app))):
-            self._look_for_workers(self._watch_every)
+            self._look_for_workers(time.monotonic() - self._watch_every)
         for lane in lanes:
             if lane.overdue_at <= now:
                 yield from self._review(lane, now)
@@ -74,8 +76,9 @@ class Resender:
         dispatcher = self.dispatcher
         dispatcher.mark_sent()
         if not dispatcher.publisher.backing_off and (found := dispatcher.read(partial(sightings.unmarked, ids=ids))):
-            try:
-                self._look_for_workers(self._watch_every)
+            try:  # what the broker keeps turning down must not cost a look each time
+                first_time = any((firing.leases or 0) <= 1 + firing.resends + firing.attempt for firing in found)
+                self._look_for_workers(time.monotonic() - (1 if first_time else self._watch_every))
             except Exception:
                 if dispatcher.publisher.backing_off:  # the publisher has logged it
                     return []
@@ -108,11 +111,12 @@ class Resender:
 
         if not served(None if whole_lane else self.dispatcher.read(lambda tx: tx.get(FiringRow, lane.first_id))):
             return None
-        self._look_for_workers(_FRESH)
+        # An earlier look proves nothing: such a worker may have come since, and taken the message.
+        self._look_for_workers(self._round_began)
         return served
 
-    def _look_for_workers(self, unless_within: float) -> None:
-        if time.monotonic() - self._asked_at > unless_within:
-            found = self.dispatcher.publisher.workers_not_reporting()
+    def _look_for_workers(self, unless_since: float) -> None:
+        if self._asked_at < unless_since:
+            began, found = time.monotonic(), self.dispatcher.publisher.workers_not_reporting()
             self.dispatcher.run(lambda tx: sightings.note(tx, self.app, found))
-            self._asked_at = time.monotonic()
+            self._asked_at = began

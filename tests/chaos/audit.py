@@ -301,14 +301,17 @@ class Audit:
         if self._events["rolled_back"]:
             self.seen["runs on a worker without Chains"] = len(self._events["unreported"])
             self.seen["firings lost in the name of such a worker"] = len(self._rollbacks.ids)
-        earlier = set()
+        earlier, came, sent = set(), {}, {each["id"]: each["time"] for each in self._events["message"]}
         for run in self._events["unreported"]:
+            came.setdefault(run["worker"], run["time"])
             key = run["id"], run["attempt"]
             other = self._attempts.get(key)
             if other and self._promotions.lacked_claim(other):
                 self.seen["runs repeated, as a promoted standby lacked their claim"] += 1
             elif other and self._promotions.lacked_sending(run):
                 self.seen["unreported runs repeated, as a promoted standby lacked their sending"] += 1
+            elif (other or key in earlier) and sent.get(run["id"], float("inf")) < came[run["worker"]]:
+                self.seen["copies that were in the broker before a worker without Chains came, and ran there"] += 1
             elif other or key in earlier:
                 when = f"{other['time'] - run['time']:+.1f} s from then" if other else "before"
                 self.damage[UNREPORTED_TWICE].append(f"attempt {key[1]} of {key[0]} ran on {run['worker']}, and {when}")

@@ -9,6 +9,7 @@ from signal import SIGCONT, SIGQUIT, SIGSTOP, SIGTERM
 
 import psutil
 
+from beatstore.db.deadlines import REPLY_TIMEOUT
 from tests.chaos.site_faults import SiteFaults
 from tests.chaos.store_faults import StoreFaults
 from tests.faults import points
@@ -183,6 +184,8 @@ class Faults(StoreFaults, SiteFaults):
         if not node:
             return None
         since = time.time()
+        if self.cluster.lost_after(node) > self._lost_after and since - self._silenced_at < REPLY_TIMEOUT + 1:
+            since = self._silenced_at  # it is behind the proxy, and has not been heard since then
 
         def thaw():
             if time.time() - since > 0.8 * self.cluster.lost_after(node):

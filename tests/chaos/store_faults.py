@@ -17,6 +17,8 @@ class _RollBack(Exception):
 class StoreFaults:
     """A part of `Faults`."""
 
+    _silenced_at = 0
+
     def _read_only_database(self):
         self.database.set_read_only(True)
         self._pause(self._freeze_time())
@@ -35,6 +37,7 @@ class StoreFaults:
     def _silence_connections(self):
         """They never speak again: it is for the nodes to give up on them."""
         self.cluster.relay.close_abandoned()
+        self._silenced_at = time.time()
         self.cluster.relay.go_silent()
         return "proxy"
 

@@ -2,6 +2,9 @@
 
 import pytest
 
+from beatstore.engine import polling
+from celery_chains.node.dispatcher import Dispatcher
+from celery_chains.node.resender import Resender
 from tests.faults import points
 from tests.support.waiting import TIMEOUT, wait_until
 from tests.worker.support import QUICK, SHOP, new_shop
@@ -216,3 +219,26 @@ def test_nothing_is_sent_again_to_a_queue_whose_reporting_worker_has_gone():
         assert shop.broker.depth() == 0
         shop.worker()
         shop.ended(job, "succeeded")
+
+
+def test_a_look_for_such_workers_counts_only_if_it_began_after_the_message_was_missed():
+    with new_shop() as shop:
+        queue, only_it = shop.broker.default_queue, {"destination": ["rolled@back"], "reply": True, "timeout": TIMEOUT}
+        rolled_back(shop)
+        shop.app.control.cancel_consumer(queue, **only_it)
+        shop.worker().wait_ready().kill()  # it still counts as serving the queue
+        dispatcher, job = Dispatcher(shop.chains._runtime), shop.enqueue("return")
+        resender = Resender(dispatcher, watches=False)
+        resender.grace = 0
+
+        def miss_it():
+            shop.read(lambda tx: tx.execute("UPDATE {firings} SET overdue_at = 1"))
+            list(resender.resend()), list(resender.resend())
+
+        dispatcher.run(lambda tx: polling.fire_due(tx, [job.id], bool))
+        assert len(shop.broker.messages()) == 1
+        miss_it()
+        shop.app.control.add_consumer(queue, **only_it)
+        wait_until(lambda: shop.runs(job))
+        miss_it()
+        assert (job.wait(0).outcome, len(shop.runs(job))) == ("lost", 1)
