@@ -86,7 +86,7 @@ class Follower:
             changed += self.dispatcher.read(partial(following.behind, app=self.app))
         changed += (stored if compares else self._seen).keys() - seen.keys()
         self._seen, self._expiring = seen, expiring
-        self.checked &= seen.keys()
+        self.checked.intersection_update(seen)
         self._waiting |= dict.fromkeys(changed)
         self.checked |= seen.keys() - self._waiting.keys()
         if compares:

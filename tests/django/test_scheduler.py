@@ -97,7 +97,8 @@ SETTING = {"from the setting": {"task": "work", "schedule": 3600, "args": [7], "
 def comparable(message):
     headers = {name: value for name, value in message.headers.items() if name not in ("id", "root_id", "origin")}
     if expires := headers.pop("expires"):
-        headers["lifetime"] = round(datetime.fromisoformat(expires).timestamp() - headers["sent_at"])
+        since = 0 if headers["periodic_task_name"] == "expires" else headers["sent_at"]
+        headers["lifetime"] = round(datetime.fromisoformat(expires).timestamp() - since)
     del headers["sent_at"]
     headers.pop("chains", None)
     where = {name: value.rpartition(".")[2] for name, value in message.delivery_info.items()}
