@@ -11,6 +11,7 @@ import psutil
 import pytest
 import requests
 
+from tests.django.support import new_database
 from tests.support.brokers import new_broker
 from tests.support.needs import ROOT
 from tests.support.processes import Process
@@ -81,6 +82,19 @@ def test_django_site(tmp_path):
         assert "Hello: Sending." in client.post(site, data=form).text
         start_nodes(project)
         wait_until(lambda: "Hello: Sent 1. 1 of 2 members failed." in client.get(site).text)
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_the_django_sites_own_tests(database):
+    folder = EXAMPLES / "django_site"
+    with new_database(database) as url, example("", folder, SITE_DATABASE=url.database) as project:
+        if database == "postgres":
+            parts = {"DATABASE": url.database, "USER": url.username, "PASSWORD": url.password, "HOST": url.host}
+            project.env |= {f"PG{name}": str(value) for name, value in (parts | {"PORT": url.port}).items() if value}
+        else:
+            project.env.pop("PGDATABASE", None)
+        assert "Ran 3 tests" in succeed(project.python(folder / "manage.py", "test", "--noinput", "newsletter"))
+        assert "3 passed" in succeed(project.python("-m", "pytest", "-p", "no:cacheprovider", folder))
 
 
 def test_held_tree(tmp_path):

@@ -74,20 +74,20 @@ class Follower:
     def _scan(self, compares: bool) -> None:
         """Find the rows that differ from the last scan or, if it `compares`, from the store."""
         stored = self.dispatcher.read(partial(following.digests, app=self.app)) if compares else {}
-        seen, expiring, changed = {}, {}, []
+        seen, expiring, changed, can_wait = {}, {}, [], []
         for row in rows.enabled():
             name = row.key.name
             seen[name] = _Seen(row.id, hash(row))
             if row.expires:
                 expiring[name] = rows.expiry(row) or 0
             if stored.get(name) != self.translator.digest_of(row) if compares else self._seen.get(name) != seen[name]:
-                changed.append(name)
+                (can_wait if row.crontab or row.solar else changed).append(name)
         if not self._compare_at:  # it takes over, and django-celery-beat may have run what is due here
             changed += self.dispatcher.read(partial(following.behind, app=self.app))
         changed += (stored if compares else self._seen).keys() - seen.keys()
         self._seen, self._expiring = seen, expiring
         self.checked.intersection_update(seen)
-        self._waiting |= dict.fromkeys(changed)
+        self._waiting |= dict.fromkeys([*can_wait, *changed])
         self.checked |= seen.keys() - self._waiting.keys()
         if compares:
             self._compare_at = time.monotonic() + _COMPARE_EVERY

@@ -4,6 +4,9 @@ python manage.py migrate
 celery -A mysite beat -S celery_chains.Scheduler
 celery -A mysite worker
 python manage.py runserver      # then open http://localhost:8000/
+python manage.py test           # or pytest, with pytest-django
+
+It uses SQLite, or PostgreSQL if PGDATABASE is set.
 """
 
 import os

@@ -1,5 +1,5 @@
 from django import forms
-from django.db import connection, transaction
+from django.db import transaction
 from django.shortcuts import redirect, render
 from mysite.celery import chains
 
@@ -22,7 +22,7 @@ def mailings(request):
         with transaction.atomic():
             mailing = form.save()
             addresses = form.cleaned_data["to"].split()
-            batch = chains.using(connection).batch([send.s(mailing.id, address) for address in addresses])
+            batch = chains.batch([send.s(mailing.id, address) for address in addresses])
             batch.then(report.s(mailing.id), on=On.ALWAYS)
         return redirect("/")
     return render(request, "mailings.html", {"form": form, "mailings": Mailing.objects.all()})
