@@ -47,7 +47,8 @@ def main(count=100_000):
         since, waits = time.time_ns() // 1000, []
         for number in range(5):
             site.sql(EDIT.format(number=number))
-            has_it = f"SELECT position('edit' IN message) FROM chains_triggers WHERE grp = 'default' AND name = 'report {number}'"
+            where = f"WHERE grp = 'default' AND name = 'report {number}'"
+            has_it = f"SELECT position('edit' IN message) FROM chains_triggers {where}"
             waits.append(seconds_until(site, has_it))
         print("edits, one straight after another:", ", ".join(f"{wait:.1f} s" for wait in waits))
         [(late,)] = site.sql(f"SELECT MAX(sent_at - scheduled_at) FROM chains_firings WHERE scheduled_at > {since}")

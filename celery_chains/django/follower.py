@@ -74,7 +74,7 @@ class Follower:
     def _scan(self, compares: bool) -> None:
         """Find the rows that differ from the last scan or, if it `compares`, from the store."""
         stored = self.dispatcher.read(partial(following.digests, app=self.app)) if compares else {}
-        seen, expiring, changed, can_wait = {}, {}, [], []
+        seen, expiring, changed, can_wait = {}, {}, list[str](), list[str]()
         for row in rows.enabled():
             name = row.key.name
             seen[name] = _Seen(row.id, hash(row))
