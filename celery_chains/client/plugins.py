@@ -9,6 +9,8 @@ from celery.utils.imports import symbol_by_name
 
 from celery_chains.core.runtime import Runtime
 
+FOLLOW_ROWS = "Start beat with -S celery_chains.django.Scheduler."
+
 
 @functools.cache
 def install() -> None:
@@ -25,14 +27,17 @@ def _on_pool_process_init(**_: Any) -> None:
     symbol_by_name("celery_chains.worker.gate:install_in_pool_process")(current_app)
 
 
+def has_rows() -> bool:
+    """Whether the project has django-celery-beat installed."""
+    return "django_celery_beat.models" in sys.modules
+
+
 def unfollowed_rows(runtime: Runtime) -> tuple[str, str] | None:
-    """If the project has django-celery-beat and enabled rows that nothing fires: that in words, and the fix."""
-    if "django_celery_beat.models" not in sys.modules:
-        return None
-    if count := symbol_by_name("celery_chains.django.unfollowed:count")(runtime):
+    """If it has enabled rows there that nothing fires: that in words, and the fix."""
+    if count := has_rows() and symbol_by_name("celery_chains.django.unfollowed:count")(runtime):
         return (
             f"django-celery-beat has {count:,} enabled {'row' if count == 1 else 'rows'} that no trigger stands for, "
             "so nothing fires them.",
-            "Start beat with -S celery_chains.django.Scheduler.",
+            FOLLOW_ROWS,
         )
     return None

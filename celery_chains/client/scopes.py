@@ -23,7 +23,7 @@ from beatstore.model.errors import ChainsError, InvalidTrigger, NotFound, StoreU
 from beatstore.model.events import Event, EventKind
 from celery_chains.broker import final_states
 from celery_chains.core.events import announce
-from celery_chains.core.runtime import Runtime
+from celery_chains.core.runtime import Runtime, runtime_of
 
 T = TypeVar("T")
 
@@ -54,6 +54,9 @@ class Scope:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
+
+    def __deepcopy__(self, _: object) -> Scope:
+        return self  # Django copies what a test class keeps, such as a Job
 
     def run(self, work: Callable[[Tx], T]) -> T:
         result, tx = self.runtime.database.run(work)
@@ -248,7 +251,7 @@ class _DjangoScope(CallerScope):
         return self.runtime.database.run(work, atomic=writes)
 
     def while_it_lasts(self) -> Scope:
-        return self
+        return _Default(runtime_of(self.app))
 
     @property
     def _sees_only_commits(self) -> bool:
@@ -276,6 +279,22 @@ class _DjangoScope(CallerScope):
         # On SQLite even the tables may be uncommitted, and building them would wait for this very transaction.
         beside = self.database.beside
         return bool(beside and beside.found_version() and beside.read(exists))
+
+
+class _Default(Scope):
+    """Whatever the app's client would use at each call, so that a handle follows it into a Simulation."""
+
+    def run(self, work: Callable[[Tx], T]) -> T:
+        return default_scope(self.runtime).run(work)
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        return default_scope(self.runtime).read(work)
+
+    def wait(self, *args: Any) -> Any:
+        return default_scope(self.runtime).wait(*args)
+
+    def while_it_lasts(self) -> Scope:
+        return self
 
 
 def default_scope(runtime: Runtime) -> Scope:

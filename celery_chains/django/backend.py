@@ -1,5 +1,6 @@
 """A backend for `django.tasks`. Each task is a job, stored in the caller's transaction and run by a Celery worker."""
 
+import json
 import math
 import traceback
 from datetime import datetime
@@ -26,6 +27,7 @@ from celery_chains.core.context import current
 from celery_chains.core.store import Store
 
 _RUN = "celery_chains.django.run"
+_AS_TEXT = "__json_text__"
 _Status = tasks.base.TaskResultStatus
 
 
@@ -53,7 +55,7 @@ class TasksBackend(tasks.BaseTaskBackend):  # type: ignore[misc]
             "run_after": task.run_after and task.run_after.isoformat(),
             "enqueued_at": timezone.now().isoformat(),
         }
-        call: list[Any] = [task.module_path, tasks.normalize_json(args), tasks.normalize_json(kwargs), about]
+        call: list[Any] = [task.module_path, _pack(args), _pack(kwargs), about]
         queue = None if task.queue_name == tasks.base.DEFAULT_TASK_QUEUE_NAME else task.queue_name
         options = {"shadow": task.module_path, "queue": queue, "priority": self._broker_priority(task.priority)}
         job = Chains(app := self.app).enqueue(
@@ -98,7 +100,7 @@ class TasksBackend(tasks.BaseTaskBackend):  # type: ignore[misc]
                 started_at=found.started_at, last_attempted_at=found.started_at, finished_at=found.finished_at
             )
             if found.outcome == Outcome.SUCCEEDED:
-                value = stored.result(store.read, store.app, found.result)
+                value = _unpack(stored.result(store.read, store.app, found.result))
                 tasks.change(result, status=_Status.SUCCESSFUL, return_value=value, **times)
             else:
                 result.errors.append(_error(store, found))
@@ -131,6 +133,16 @@ def _path_of(error: BaseException) -> str:
     return f"{type(error).__module__}.{type(error).__qualname__}"
 
 
+def _pack(value: Any) -> Any:
+    """As plain JSON. Celery would take a dict with `__type__` for a date or the like, so such a value goes as text."""
+    text = json.dumps(plain := tasks.normalize_json(value))
+    return {_AS_TEXT: text} if '"__type__"' in text or _AS_TEXT in text else plain
+
+
+def _unpack(value: Any) -> Any:
+    return json.loads(value[_AS_TEXT]) if isinstance(value, dict) and _AS_TEXT in value else value
+
+
 def _declared(path: str) -> Any:
     """The task of that name. Nothing else is ever called, whatever a message asks for."""
     found = None if "__main__" in path.split(".") else import_string(path)
@@ -150,8 +162,8 @@ def _result(id: str, path: str, args: list[Any], kwargs: dict[str, Any], about: 
         started_at=None,
         last_attempted_at=None,
         finished_at=None,
-        args=args,
-        kwargs=kwargs,
+        args=_unpack(args),
+        kwargs=_unpack(kwargs),
         backend=about["backend"],
         errors=[],
         worker_ids=[],
@@ -167,7 +179,7 @@ def run(self: Any, path: str, args: list[Any], kwargs: dict[str, Any], about: di
     tasks.signals.task_started.send(sender, task_result=result)
     try:
         context = [tasks.base.TaskContext(task_result=result)] if task.takes_context else []
-        value = tasks.normalize_json(task.call(*context, *args, **kwargs))
+        value = _pack(task.call(*context, *_unpack(args), **_unpack(kwargs)))
         codec.dumps(value, "The result")  # one that the store cannot keep must not be read as None
     except Exception as error:
         text = "".join(traceback.format_exception(error))
@@ -175,6 +187,6 @@ def run(self: Any, path: str, args: list[Any], kwargs: dict[str, Any], about: di
         tasks.change(result, status=_Status.FAILED, finished_at=timezone.now())
         tasks.signals.task_finished.send_robust(sender, task_result=result)
         raise
-    tasks.change(result, status=_Status.SUCCESSFUL, finished_at=timezone.now(), return_value=value)
+    tasks.change(result, status=_Status.SUCCESSFUL, finished_at=timezone.now(), return_value=_unpack(value))
     tasks.signals.task_finished.send_robust(sender, task_result=result)
     return value

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from beatstore.commands import declarations, following
 from beatstore.commands.declarations import ROWS, Declared
-from beatstore.db.transaction import Tx
+from beatstore.db.transaction import Tx, chunks
 from beatstore.engine import links, lookup
 from beatstore.model import Key
 from beatstore.model.cluster_rows import RowRunRow
@@ -43,6 +43,9 @@ class Follower:
         self.checked: set[str] = set()
         self.has_compared = False
         self._seen: dict[str, _Seen] = {}
+        self._gone: dict[
+            str, int
+        ] = {}  # the ids of names that no enabled row has now, and whose triggers are still there
         self._expiring: dict[str, int] = {}
         self._waiting: dict[str, None] = {}  # names to follow, most urgent last
         self._refused: dict[str, str] = {}
@@ -58,7 +61,11 @@ class Follower:
         if (compares := began >= self._compare_at) or (marker != self._marker and began >= self._scan_at):
             self._scan(compares)
             self._marker, self._scan_at = marker, 2 * time.monotonic() - began  # so scans take half the time at most
+        # In this order, so that a row which was renamed goes on from the last run under its old name.
+        for gone in chunks(list(self._gone)):
+            self._follow(gone)
         self.write_back()
+        self._gone = {}
         now = self.dispatcher.runtime.database.config.local_time()
         if expired := [name for name, at in self._expiring.items() if at <= now][:_STEP]:
             self._disable(expired, lambda row, _: (rows.expiry(row) or math.inf) <= now)
@@ -84,7 +91,8 @@ class Follower:
                 (can_wait if row.crontab or row.solar else changed).append(name)
         if not self._compare_at:  # it takes over, and django-celery-beat may have run what is due here
             changed += self.dispatcher.read(partial(following.behind, app=self.app))
-        changed += (stored if compares else self._seen).keys() - seen.keys()
+        self._gone |= {name: self._seen[name].id for name in self._seen.keys() - seen.keys()}
+        changed += stored.keys() - seen.keys() - self._gone.keys()
         self._seen, self._expiring = seen, expiring
         self.checked.intersection_update(seen)
         self._waiting |= dict.fromkeys([*can_wait, *changed])
@@ -105,7 +113,8 @@ class Follower:
 
     def _ids_of(self, names: Collection[str]) -> dict[str, int]:
         """Also of rows that are disabled, or that another scheduler has seen first."""
-        ids = {name: self._seen[name].id for name in names if name in self._seen}
+        ids = {name: self._gone[name] for name in names if name in self._gone}
+        ids |= {name: self._seen[name].id for name in names if name in self._seen}
         return dict(rows.table().filter(name__in=set(names) - ids.keys()).values_list("name", "id")) | ids
 
     def _disable_one_offs(self, runs: Sequence[RowRunRow], ids: dict[str, int]) -> None:
@@ -152,8 +161,10 @@ class Follower:
             if not isinstance(error, AlreadyExists):
                 self.dispatcher.run(partial(self._store, names=[name], refusal=str(error)))
         self.checked.update(names)
+        for name in spent:
+            log(logging.WARNING, f"{Key(name)} in {ROWS} is a one-off that counts a run already, so it is disabled.")
         if spent:
-            self._disable(spent, _is_spent)
+            self._disable(spent, rows.is_spent)
 
     def _note_refusal(self, name: str, reason: str | None) -> None:
         if reason is None:
@@ -167,7 +178,7 @@ class Follower:
         links.lock_writers(tx)
         read = rows.with_pasts(rows.table().filter(id__in=self._ids_of(names).values()))
         found = {row.key.name: (row, past) for row, past in read if row.key.name in names}
-        spent = [name for name, (row, past) in found.items() if _is_spent(row, past)]
+        spent = [name for name, (row, past) in found.items() if rows.is_spent(row, past)]
         if taken := next((name for name in found if Key(name) in self.own), None):
             raise AlreadyExists(f"The app's code declares the key {Key(taken)} too. Rename one of them.")
         known = following.stored(tx, self.app, names, "lock")
@@ -188,11 +199,6 @@ class Follower:
             ran = {name: past.last_run or 0 for name, (_, past) in found.items()}
             following.catch_up(tx, [row for name, row in triggers.items() if name not in anew], ran)
         return {each.row.name: str(each.row.reason) for each in items if each.row.live_schedule == UNUSABLE}, spent
-
-
-def _is_spent(row: Row, past: Past) -> bool:
-    """django-celery-beat disables such a row and does not run it."""
-    return row.one_off and past.total_run_count > 0
 
 
 def _is_over(trigger: TriggerRow) -> bool:

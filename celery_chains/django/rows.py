@@ -15,7 +15,7 @@ from django_celery_beat import models
 from kombu.utils.json import loads
 
 from beatstore.commands.declarations import ROWS, Declared
-from beatstore.model import Key, instant, micros
+from beatstore.model import Key, Misfire, instant, micros
 from beatstore.model.errors import InvalidTrigger
 from beatstore.model.rows import TriggerRow
 from beatstore.model.states import EntryKind
@@ -140,6 +140,12 @@ def as_last_run(moment: int) -> datetime:
     return instant(moment) if settings.USE_TZ else instant(moment).astimezone(_zone_of_last_runs()).replace(tzinfo=None)
 
 
+def is_spent(row: Row, past: Past) -> bool:
+    """Whether it is a one-off that has had its run. One that was given a clocked time after its last run has not."""
+    is_new = row.clocked and past.last_run and past.last_run < micros(_aware(row.clocked[0]))
+    return row.one_off and past.total_run_count > 0 and not is_new
+
+
 def expiry(row: Row) -> int | None:
     return None if row.expires is None else micros(_aware(row.expires))
 
@@ -171,6 +177,9 @@ class Translator:
             item.digest, item.last_run = self.digest_of(row), since
             if row.start_time and past.last_run is None and item.row.schedule and item.row.start_at is None:
                 item.last_run = self._before_a_slot(row, now)
+            elif item.row.misfire == Misfire.FIRE_ONCE and isinstance(every := self._schedule_of(row), Every):
+                # Its last run may be out of date or wiped, so however overdue it looks, it runs once.
+                item.last_run = max(since, now - micros(every.interval))
         return item
 
     def _counts_from(self, row: Row, past: Past) -> int:

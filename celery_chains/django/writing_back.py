@@ -1,10 +1,11 @@
 """Writing runs back to django-celery-beat's rows, so that its admin stays true and its scheduler can take over."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from django.db import transaction
+from django.db import connections, transaction
 from django.db.models import Case, F, IntegerField, Value, When
 
 from beatstore.model.cluster_rows import RowRunRow
@@ -12,12 +13,20 @@ from celery_chains.django import rows
 from celery_chains.django.rows import Past
 
 
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    with transaction.atomic(rows.alias()):
+        if not connections[rows.alias()].features.has_select_for_update:
+            rows.table().filter(id=-1).update(enabled=False)  # SQLite waits for its lock only before the first read
+        yield
+
+
 def write_runs(ids: Mapping[str, int], read_runs: Callable[[], list[RowRunRow]]) -> list[RowRunRow]:
     """Write the runs of these rows in one statement, and return them. `ids` are by the triggers' names.
 
     The runs are read under the rows' locks, and a row's last run says which it has had, so none counts twice.
     """
-    with transaction.atomic(rows.alias()):
+    with _writing():
         locked = rows.table().filter(id__in=ids.values()).order_by("id").select_for_update()
         found = {id: (once, Past(*past)) for id, once, *past in locked.values_list("id", "one_off", *Past._fields)}
         times, runs = defaultdict[int, list[int]](list), read_runs()
@@ -46,7 +55,7 @@ def _by_id(values: Mapping[int, Any]) -> Any:
 
 def disable(ids: Iterable[int], is_finished: Callable[[rows.Row, Past], bool]) -> list[rows.Row]:
     """Disable those of the rows that have finished, as they are under their locks. Returns them."""
-    with transaction.atomic(rows.alias()):
+    with _writing():
         locked = rows.with_pasts(rows.table().filter(id__in=ids).order_by("id").select_for_update())
         finished = [row for row, past in locked if is_finished(row, past)]
         count = Case(When(one_off=True, then=Value(0)), default=F("total_run_count"), output_field=IntegerField())

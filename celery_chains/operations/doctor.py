@@ -19,7 +19,7 @@ from beatstore.model.text import error_text, masked
 from beatstore.queries import listings, stats
 from celery_chains.broker import routing
 from celery_chains.broker.publisher import Publisher
-from celery_chains.client.plugins import unfollowed_rows
+from celery_chains.client.plugins import FOLLOW_ROWS, has_rows, unfollowed_rows
 from celery_chains.compat import transports
 from celery_chains.operations import words
 from celery_chains.operations.explaining import OVERDUE, START_BEAT, UNHEARD_OF
@@ -156,7 +156,8 @@ class _Examination:
     def schedulers(self) -> _Verdict:
         live: list[NodeRow] = stats.live_nodes(self.tx, NodeKind.SCHEDULER)
         if not live:
-            return PROBLEM, "No scheduler is running, so nothing that falls due is fired.", START_BEAT
+            fix = FOLLOW_ROWS if has_rows() else START_BEAT
+            return PROBLEM, "No scheduler is running, so nothing that falls due is fired.", fix
         owners = {app for row in stats.soonest(self.tx, _SAMPLE) if (app := ownership.owner(self.tx, row))}
         if absent := sorted(owners - {node.app for node in live}):
             return PROBLEM, f"No scheduler is running for the app {words.some(absent)}, which has triggers.", START_BEAT

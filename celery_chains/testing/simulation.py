@@ -53,6 +53,8 @@ class Simulation:
         check.require("celery", "kombu")
         self._runtime = runtime_of(app)
         self._now = micros(datetime.now(UTC).replace(microsecond=0) if now is None else as_instant(now, "now"))
+        if now is None and store_url:  # or a job that was stored a moment ago would not be due yet
+            self._now += SECOND
         self._store_url, self._table_prefix = store_url, table_prefix
         self._cleanup = contextlib.ExitStack()
 

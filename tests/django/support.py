@@ -13,6 +13,7 @@ from tests.support.needs import need
 from tests.support.project import Project
 
 _ENGINES = {"sqlite": "sqlite3", "postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql"}
+_WAITS = {"transaction_mode": "IMMEDIATE"}  # for SQLite's one lock
 SETTINGS = {"DJANGO_SETTINGS_MODULE": "tests.django.site.settings"}
 
 
@@ -39,7 +40,7 @@ def described(url):
     """As an item of Django's DATABASES."""
     given = {"NAME": url.database, "USER": url.username, "PASSWORD": url.password, "HOST": url.host, "PORT": url.port}
     engine = _ENGINES[url.get_backend_name()]
-    given["OPTIONS"] = {"postgresql": {"prepare_threshold": 5}, "mysql": {"connect_timeout": 9}}.get(engine)
+    given["OPTIONS"] = {"postgresql": {"prepare_threshold": 5}, "mysql": {"connect_timeout": 9}}.get(engine, _WAITS)
     given["TEST"] = engine != "sqlite3" and {"NAME": f"{url.database}_test"}
     return {"ENGINE": f"django.db.backends.{engine}", **{name: value for name, value in given.items() if value}}
 

@@ -61,6 +61,11 @@ def site_with_rows(database, rows, **settings):
         yield site
 
 
+def finished(process):
+    process.wait()
+    return process.logs()
+
+
 def columns(site, name, *wanted):
     return site.sql(f"SELECT {', '.join(wanted)} FROM django_celery_beat_periodictask WHERE name = '{name}'")[0]
 
@@ -88,8 +93,6 @@ row("clocked in the past", **at(ago(days=1)))
 row("expires", **every(2), start_time=then, expires=then + timedelta(seconds=3))
 row("has expired", **every(1), expires=ago(seconds=1), last_run_at=ago(hours=1))
 row("disabled", **every(1), enabled=False)
-row("from the setting", **every(1), args="[0]")
-rows.filter(name="from the setting").update(last_run_at=ago(hours=2))
 """
 SETTING = {"from the setting": {"task": "work", "schedule": 3600, "args": [7], "options": {"expire_seconds": 9}}}
 
@@ -107,11 +110,20 @@ def comparable(message):
 
 def test_rows_of_every_kind_give_the_messages_that_django_celery_beat_sends():
     settings = {"CELERY_BEAT_SCHEDULE": SETTING, "CELERY_BEAT_MAX_LOOP_INTERVAL": 0.1}
-    with site_with_rows("postgres", "", **settings) as theirs, site_with_rows("postgres", "", **settings) as ours:
-        start, sent = int(time.time()) + 20, {}
-        for site, scheduler in ((theirs, THEIRS), (ours, OURS)):
+    before = 'row("from the setting", **every(1), args="[0]", last_run_at=ago(hours=2))'
+    with (
+        site_with_rows("postgres", before, **settings) as theirs,
+        site_with_rows("postgres", before, **settings) as ours,
+    ):
+        sent = {site: Sent(site, site.broker.queue("slow")) for site in (theirs, ours)}
+        theirs.scheduler, ours.scheduler = theirs.beat(scheduler=THEIRS), ours.beat(scheduler=OURS)
+        for site in sent:
+            sent[site].wait_for("from the setting")
+        # Long enough for the rows to be stored twice over, however slow the machine is just now.
+        began, _ = time.time(), ours.orm("")
+        start = int(time.time() + 3 + 4 * (time.time() - began))
+        for site in sent:
             site.orm(EVERY_KIND.format(start=start, queue=site.broker.queue("slow")))
-            site.scheduler, sent[site] = site.beat(scheduler=scheduler), Sent(site, site.broker.queue("slow"))
         for site in sent:
             sent[site].wait_for("interval", 4)
         for site in sent:
@@ -212,6 +224,31 @@ def test_a_row_that_was_disabled_while_no_scheduler_ran_does_not_fire_and_a_kill
             assert [columns(site, name, "total_run_count")] == site.sql(fired % name)
 
 
+def test_a_row_that_looks_overdue_runs_once_and_one_that_is_renamed_or_clocked_loses_and_repeats_nothing():
+    rows = """
+row("stale", **every(10), last_run_at=ago(seconds=55))
+row("becomes clocked", **every(3600), last_run_at=ago(hours=2))
+row("old name", **every(3600), last_run_at=ago(hours=2), start_time=now + timedelta(seconds=5))
+"""
+    with site_with_rows("postgres", rows) as site:
+        sent, _ = Sent(site), site.beat(scheduler=OURS)
+        with site.engine.begin() as connection:  # its lock keeps the run from being written back before the renaming
+            table = "django_celery_beat_periodictask"
+            connection.exec_driver_sql(f"UPDATE {table} SET name = 'new name' WHERE name = 'old name'")
+            sent.wait_for("old name")
+            connection.exec_driver_sql(f"UPDATE {table}s SET last_update = now()")
+        site.orm("""
+changed = rows.get(name="becomes clocked")
+changed.interval, changed.clocked, changed.one_off = None, at(timezone.now())["clocked"], True
+changed.save()
+""")
+        sent.wait_for("becomes clocked", 2)
+        wait_until(lambda: columns(site, "becomes clocked", "enabled", "total_run_count") == (False, 0))
+        assert (sent["new name"], columns(site, "new name", "total_run_count")) == ([], (1,))
+        slots = site.sql("SELECT scheduled_at FROM chains_firings WHERE name = 'stale' ORDER BY scheduled_at")
+        assert slots[0][0] / 1e6 == pytest.approx(sent.times("stale")[0], abs=9)
+
+
 def test_writing_back_is_one_statement_for_many_rows_and_can_be_repeated():
     with site_with_rows("sqlite", "") as site:
         said = site.orm("""
@@ -226,7 +263,7 @@ runs = [RowRunRow("", "site", name, "", at + int(name) % 7) for at in (10**15, 2
 for some in (runs[:500], runs, runs):
     with CaptureQueriesContext(connection) as queries:
         write_runs(ids, lambda: some)
-    updates = sum(query["sql"].startswith("UPDATE") for query in queries)
+    updates = sum("CASE" in query["sql"] for query in queries)
     print(json.dumps([updates, *set(rows.values_list("total_run_count", flat=True))]))
 """)
         assert [*map(json.loads, said.splitlines())] == [[1, 1], [1, 2], [0, 2]]
@@ -240,6 +277,7 @@ def test_the_plain_scheduler_says_how_many_rows_it_does_not_fire():
             process = site.celery("chains", "doctor", "--only=schedulers", "--json")
             return process.wait(), "2 enabled rows" in process.logs() and OURS in process.logs()
 
+        assert OURS in finished(site.celery("chains", "doctor", "--only=schedulers", "--json"))
         plain = site.beat()
         plain.wait_for_log(
             f"has 2 enabled rows that no trigger stands for, so nothing fires them. Start beat with -S {OURS}"

@@ -15,7 +15,7 @@ def test_tests_stay_isolated_and_their_database_is_dropped(database):
     with new_site(database) as site:
         site.configure(DATABASES=site.django["DATABASES"] | {"other": IN_MEMORY})
         said = site.manage("test", "--noinput", "--debug-mode", "tests.django.site.store_cases")
-        assert ("Ran 19 tests" in said, "Destroying test database" in said, site.tables) == (True, True, [])
+        assert ("Ran 20 tests" in said, "Destroying test database" in said, site.tables) == (True, True, [])
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])

@@ -25,14 +25,14 @@ def test_tasks_are_jobs(database, django):
     with site_with_tasks(database, "filesystem", need(django) if django else sys.executable) as site:
         site.beat(), site.worker(queues=[site.broker.default_queue, "slow"])
         cases = site.python("-m", "tests.django.site.task_cases")
-        assert (cases.wait(150), "Ran 8 tests" in cases.logs()) == (0, True)
+        assert (cases.wait(150), "Ran 9 tests" in cases.logs()) == (0, True)
         assert sorted(entry["a"] for entry in site.journal.entries(event="add")) == [0, 1, 5]
         assert site.journal.entries(event="undeclared") == []
         statuses = defaultdict(list)
         for entry in site.journal.entries(event="signal", sender="TasksBackend"):
             statuses[entry["id"]].append(entry["status"])
         told = [sorted(each) for each in statuses.values()]
-        assert (told.count(["READY", "RUNNING", "SUCCESSFUL"]), told.count(["FAILED", "READY", "RUNNING"])) == (5, 2)
+        assert (told.count(["READY", "RUNNING", "SUCCESSFUL"]), told.count(["FAILED", "READY", "RUNNING"])) == (6, 2)
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])

@@ -22,6 +22,11 @@ def add(a, b=0):
     return a + b
 
 
+@task
+def join(first, second):
+    return first + second
+
+
 @task(queue_name="slow")
 async def nap():
     await asyncio.sleep(0)

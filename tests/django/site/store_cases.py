@@ -85,6 +85,20 @@ class Wrapped(TestCase):
         self.assertEqual(await sync_to_async(stored)(), [2])
 
 
+class WithTestData(TestCase):
+    @classmethod
+    def setUpTestData(cls):
+        cls.job = chains.enqueue(work.s(1))
+
+    def test_a_simulation_runs_what_was_stored_just_before_it(self):
+        last = chains.enqueue(work.s(2))
+        with Simulation(app, store_url="django") as sim:
+            sim.advance()
+            self.assertEqual(len(list(chains.history())), 2)
+            self.assertEqual(self.job.then(work.s(3), delay=60).wait().result, [3])
+        self.assertEqual(last.wait(0).result, [2])
+
+
 class WithNoDatabase(SimpleTestCase):
     def test_djangos_guard_applies(self):
         with self.assertRaisesRegex(AssertionError, "not allowed"):

@@ -40,6 +40,11 @@ class Cases(unittest.TestCase):
     def test_a_coroutine_on_a_queue_of_its_own(self):
         self.assertEqual(finished(asyncio.run(jobs.nap.aenqueue())).return_value, ["rested"])
 
+    def test_json_that_looks_like_celerys_own_tags_stays_as_it_is(self):
+        value = [{"__type__": "datetime", "__value__": "x"}]
+        result = finished(jobs.join.enqueue(value, second=value))
+        self.assertEqual((result.args, result.return_value), ([value], value * 2))
+
     def test_the_context(self):
         result = finished(jobs.introspect.enqueue())
         self.assertEqual(result.return_value, [1, result.id, "RUNNING"])
