@@ -50,6 +50,8 @@ class Database:
 
     #: Set if its transactions are those of one of Django's connections.
     django_alias: str | None = None
+    #: When this process last woke its schedulers, on the monotonic clock.
+    woke_at = 0.0
 
     def __init__(self, url: str, prefix: str = "chains_", *, durable: bool = True, **config: Any) -> None:
         check_prefix(prefix)

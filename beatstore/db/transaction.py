@@ -54,6 +54,7 @@ class Tx:
     #: Runs a read on another connection. Set where this one's plain reads may come from an old snapshot.
     on_fresh_connection: Callable[[Callable[[Tx], Any]], Any] | None = None
     _now: int | None = None
+    _has_due = False
     #: Whether `pause_all` is in force, once that is known.
     all_paused: bool | None = None
 
@@ -82,6 +83,12 @@ class Tx:
 
     def emit(self, kind: EventKind, row: Any) -> None:
         self.events.append(Event(kind, row))
+
+    def leave_due(self, at: int | None) -> None:
+        """Note that something is left for a scheduler at that instant. If it is now, one is woken after the commit."""
+        if not self._has_due and at is not None and at <= self.now:
+            self._has_due = True
+            self.emit(EventKind.DUE, None)
 
     def latest(self, read: Callable[[Tx], T]) -> T:
         """Read what is committed now, taking no locks."""

@@ -57,6 +57,7 @@ def queue(work: Agenda, firing: FiringRow, due: int) -> None:
     elif due <= tx.now and len(tx.outgoing) < MOST_TAKEN and may_send(tx) and tx.can_send and tx.can_send(firing):
         firing.send_at, firing.sent_at, firing.leases = tx.now + LEASE, tx.now, (firing.leases or 0) + 1
         tx.outgoing.append(firing)
+    tx.leave_due(firing.send_at)
     tx.save(firing)
 
 

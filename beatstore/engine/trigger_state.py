@@ -58,6 +58,7 @@ def save(tx: Tx, trigger: TriggerRow) -> None:
     if trigger.blocked != BlockedBy.EXCLUSIVE:
         trigger.turn_at = trigger.turn_for = None
     trigger.due_at = due
+    tx.leave_due(due)
     tx.save(trigger)
 
 

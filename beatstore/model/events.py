@@ -33,6 +33,8 @@ class EventKind(enum.StrEnum):
     REVIEW_ASKED = enum.auto()
     # A node's name
     NODE_DIED = enum.auto()
+    # None
+    DUE = enum.auto()  # it leaves work that a scheduler should see to at once
 
 
 class Event(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 
 from celery.schedules import schedule as interval
 
+from beatstore.db import waking
 from beatstore.engine import polling
 from beatstore.model import SECOND, Key, micros
 from beatstore.model.rows import UNUSABLE, FiringRow, TriggerRow
@@ -26,7 +27,7 @@ from celery_chains.node.resender import Resender
 BATCH = 500  # triggers fired in one transaction
 _LOOK_AHEAD = 40 * BATCH  # due ids read at once: ranking them costs as much as there are due
 _LONGEST_STEP = 0.5  # seconds after which a step takes no further batch
-_PAUSE = 0.005  # seconds after a round, so that triggers falling due one by one are still fired together
+_PAUSE = waking.SPACING  # seconds after a round, so that triggers falling due one by one are still fired together
 
 
 class Poller:

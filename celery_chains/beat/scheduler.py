@@ -14,6 +14,7 @@ from typing import Any
 from celery.utils.time import maybe_make_aware
 
 from beatstore.commands import deploying, switching
+from beatstore.db import waking
 from beatstore.db.transaction import Tx
 from beatstore.maintenance.nodes import Census
 from beatstore.model import Key, instant, micros
@@ -59,6 +60,7 @@ class Scheduler(EntryScheduler):
         self._stock_runs: dict[Any, datetime] = {}
         self._poller: Poller | None = None
         self._node: Node | None = None
+        self._alarm: waking.Alarm | None = None
         self._unstored: set[Key] = set()
         self._entries_seen: list[Any] | None = None
         self._census: Census | None = None
@@ -79,6 +81,12 @@ class Scheduler(EntryScheduler):
     def tick(self, *_: Any, **__: Any) -> float:
         """Fire what is due. A wrong setting or schema, or a cycle of links, ends beat; no other error does."""
         poller = self._poller or self._begin()
+        pause = self._tick(poller)
+        if pause > waking.SPACING and not poller.dispatcher.in_outage and self._alarm and self._alarm.wait(pause):
+            return 1e-6  # at 0, Celery would never call `sync`
+        return pause
+
+    def _tick(self, poller: Poller) -> float:
         self._ticking = True
         try:
             if not self._migrate_own_file():
@@ -221,6 +229,7 @@ class Scheduler(EntryScheduler):
             node.declared = own.digests
             node.join()
             node.start()
+            self._alarm = waking.Alarm(self.runtime.database)
         elif self._unstored:
             poller.dispatcher.run(lambda tx: self._announce(tx, own.digests))
         if self._census is None:
@@ -242,6 +251,9 @@ class Scheduler(EntryScheduler):
         """Leave the store. Celery calls this twice, the first time from a signal handler."""
         if (poller := self._poller) and self._node is not None and not self._ticking:
             node, self._node = self._node, None
+            if alarm := self._alarm:
+                self._alarm = None
+                alarm.close()
             node.stop()
             node.leave()
             if node.joined:

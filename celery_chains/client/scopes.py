@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -12,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 from celery.utils.imports import symbol_by_name
 
-from beatstore.db import caller_transaction
+from beatstore.db import caller_transaction, waking
 from beatstore.db.adapters.base import TransactionAdapter
 from beatstore.db.adapters.sqlalchemy import adapter_for
 from beatstore.db.channel import Channel
@@ -28,7 +29,13 @@ from celery_chains.core.runtime import Runtime, runtime_of
 T = TypeVar("T")
 
 
-def _after_commit(runtime: Runtime, events: list[Event]) -> None:
+def _after_commit(runtime: Runtime, events: list[Event], may_block: bool = True) -> None:
+    if any(event.kind == EventKind.DUE for event in events) and waking.is_worth_it(runtime.database):
+        if may_block:
+            waking.wake(runtime.database)
+        else:
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=waking.wake, args=[runtime.database], name="chains-wake", daemon=True).start()
     announce(runtime, Scope(runtime), events)
     if runs := [event.row for event in events if event.kind == EventKind.REVIEW_ASKED]:
         with contextlib.suppress(StoreUnavailable):  # any node would do it a little later
@@ -224,7 +231,9 @@ class CallerScope(Scope):
     def _join(self, work: Callable[[Tx], T], writes: bool) -> T:
         result, tx = self._in_transaction(work, writes)
         if (events := tx.events) or (writes and self.runtime.app.conf.task_always_eager):
-            self.adapter.after_commit(lambda: _after_commit(self.runtime, events))
+            # Another connection than the caller's may be slow to come, and the caller may be an event loop.
+            is_callers = bool(self.runtime.database.django_alias)
+            self.adapter.after_commit(lambda: _after_commit(self.runtime, events, may_block=is_callers))
         return result
 
     def _in_transaction(self, work: Callable[[Tx], T], writes: bool) -> tuple[T, Tx]:

@@ -51,6 +51,8 @@ class Dialect:
     writable_cte = False
     #: Whether a REPEATABLE READ transaction notices that another one changed a row, but not that it locked it.
     locks_go_unnoticed = False
+    #: Whether it has LISTEN and NOTIFY.
+    notifies = False
     #: Whether a serial number is handed out again once the newest rows are deleted.
     reuses_serials = False
 

@@ -37,7 +37,7 @@ class PostgreSQL(Dialect):
     share = "FOR SHARE"
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
     times_out = False
-    writable_cte = locks_go_unnoticed = True
+    writable_cte = locks_go_unnoticed = notifies = True
     _LIMITS = (f"lock_timeout = '{LOCK_WAIT}s'", f"idle_in_transaction_session_timeout = '{IDLE_IN_TRANSACTION}s'")
     # The hot tables swing between empty and huge. A prepared plan made while one is empty would scan it
     # whole for as long as the plan is kept, so the planner is held to plain index scans.
