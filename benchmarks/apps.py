@@ -29,7 +29,9 @@ def build(ours):
     app = Celery("bench")
 
     @app.task(name="mark", shared=False)
-    def mark(number=0):
+    def mark(number=0, seconds=0):
+        if seconds:
+            time.sleep(seconds)
         write_mark("tasks.marks", number)
 
     @app.task(name="block", shared=False)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from benchmarks import bursts, flows, idling, lateness, store_costs
+from benchmarks import bursts, flows, idling, lateness, sql_peers, store_costs, writers
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,20 @@ ROWS = {
     "entries": Row("main", "beat_schedule entries due at once", bursts.entries),
     "hops": Row("main", "Chains", flows.hops),
     "batch": Row("main", "A batch and its continuation", flows.batch),
-    "tracked": Row("main", "Tracked tasks through one worker", flows.tracked),
+    "canvases": Row("main", "Stored canvases", flows.canvases),
+    "tracked": Row("main", "Tracked tasks through one worker", partial(flows.tracked, least=0.4, aim=0.7)),
+    "threads": Row(
+        "main",
+        "Tracked tasks on 16 threads",
+        partial(flows.tracked, least=0.45, aim=0.8),
+        {"pool": "threads", "concurrency": 16},
+    ),
+    "far": Row(
+        "main",
+        "Tasks of 50 ms, with the servers 1 ms away",
+        partial(flows.tracked, least=0.88, aim=0.95, tasks=100, seconds=0.05),
+        {"distance": 0.001, "most_repeats": 3},
+    ),
     "untouched": Row("main", "Tasks that the store has no interest in", flows.untouched),
     "idle": Row("main", "Idle", idling.idle),
     "lateness": Row("main", "Lateness", lateness.lateness),
@@ -35,12 +48,23 @@ for part, label, plan in (
     for name, measure, repeats in (
         ("triggers", partial(bursts.stored_triggers, peers=(bursts.REDBEAT, bursts.LOOP)), 3),
         ("hops", partial(flows.hops, targets=False), 3),
-        ("tracked", partial(flows.tracked, targets=False), 3),
+        ("tracked", flows.tracked, 3),
     ):
         title = f"{MAIN[name].title}, on {label}"
         ROWS[f"{name}-{part}"] = Row("other-parts", title, measure, plan | {"most_repeats": repeats})
 
-for name, row in MAIN.items():
+ROWS |= {
+    "slow-commits": Row(
+        "other-parts",
+        "Tracked tasks, where a commit takes 1 ms",
+        flows.tracked,
+        {"commit_time": 0.001, "most_repeats": 3},
+    ),
+    "writers": Row("other-parts", "Many callers of enqueue", writers.writers),
+    "sql-peers": Row("other-parts", "Queues that need no broker", sql_peers.sql_peers),
+}
+
+for name, row in ((name, MAIN[name]) for name in ("triggers", "entries", "hops", "batch", "tracked", "idle")):
     # Twenty million rows take too long to load, so the idle row is compared with a tenth of itself.
     suffix, scale = ("tenth", 0.1) if name == "idle" else ("tenfold", 10)
     ROWS[f"{name}-{suffix}"] = replace(row, suite="tenfold", plan={"scale": scale, "only_us": True, "most_repeats": 1})

@@ -4,16 +4,15 @@ import functools
 import time
 from contextlib import ExitStack, contextmanager
 
-from celery import chain, chord
+from celery import chain, chord, group
 
 from benchmarks.calm import calmly
 from benchmarks.relay import counting_relay
 from benchmarks.results import Result
-from benchmarks.rig import CONCURRENCY, US, Failed, Rig, progress
+from benchmarks.rig import US, Failed, Rig, progress
 
 CANVAS, CHORD, PLAIN = "canvas", "chord", "plain Celery"
 RATE = "tasks run"
-_PREFETCHED = 4 * CONCURRENCY
 
 
 @contextmanager
@@ -99,13 +98,43 @@ def _batch(rig, size):
     return ended - began
 
 
-def tracked(plan, targets=True):
-    size = plan.size(4000)
+def canvases(plan):
+    size = plan.size(2000, least=40)
+    result = Result(f"{size:,} steps")
+
+    def flat(mark):
+        return chord([mark.si(n) for n in range(size)], mark.si(-1))
+
+    def nested(mark):
+        """Chords of chains of two, in a chord."""
+        inner = (
+            group([mark.si(0) | mark.si(0) for _ in range(9)]) | mark.si(0) | mark.si(0) for _ in range(size // 20)
+        )
+        return chord(list(inner), mark.si(-1))
+
+    def run(build, rig, _):
+        began, canvas = time.time(), build(rig.mark)
+        _kept = rig.chains.enqueue(canvas) if rig.ours else canvas.apply_async()
+        number, ended = rig.runs(size + 1 if build is flat else size // 20 * 20 + 1)[-1]
+        if number != -1:
+            raise Failed(f"{rig.side} ran the last step too soon.")
+        return ended - began
+
+    with _running(plan, CANVAS, result, results=True) as rigs:
+        for what, build in (("a chord", flat), ("a nested canvas", nested)):
+            _take_turns(rigs, plan.repeats(3), result, what, "s", functools.partial(run, build), size)
+            result.compare(what, US, CANVAS, most=1.8, aim=1)
+    return result
+
+
+def tracked(plan, least=None, aim=None, tasks=4000, seconds=0):
+    """Each task takes `seconds`."""
+    size = plan.size(tasks)
     result = Result(f"{size:,} tasks")
     with _running(plan, PLAIN, result) as rigs:
-        _take_turns(rigs, plan.repeats(5), result, RATE, "/s", lambda rig, n: _drain(rig, n, rig.ours), size)
-    if targets:
-        result.compare(RATE, US, PLAIN, least=0.4, aim=0.7, paired=True)
+        _take_turns(rigs, plan.repeats(5), result, RATE, "/s", lambda rig, n: _drain(rig, n, rig.ours, seconds), size)
+    if least:
+        result.compare(RATE, US, PLAIN, least=least, aim=aim, paired=True)
     return result
 
 
@@ -118,21 +147,21 @@ def untouched(plan):
     return result
 
 
-def _enqueue(rig, size):
+def _enqueue(rig, size, seconds=0):
     with rig.chains.transaction() as tx:
         for number in range(size):
-            tx.enqueue(rig.mark.si(number))
+            tx.enqueue(rig.mark.si(number, seconds))
 
 
-def _drain(rig, size, as_jobs):
+def _drain(rig, size, as_jobs, seconds=0):
     """From freeing the pool, with every message in the queue already, to the end of the last task."""
     with rig.blocked():
         if as_jobs:
-            _enqueue(rig, size)
+            _enqueue(rig, size, seconds)
         else:
             for number in range(size):
-                rig.mark.delay(number)
-        rig.wait(lambda: rig.depth() >= size - _PREFETCHED, "the queue to fill")
+                rig.mark.delay(number, seconds)
+        rig.wait(lambda: rig.depth() >= size - 4 * rig.plan.concurrency, "the queue to fill")
         time.sleep(0.2 if as_jobs else 0.02)  # beat has yet to mark the last ones as sent
         began = time.time()
     return size / (max(at for _, at in rig.runs(size)) - began)

@@ -36,7 +36,7 @@ def lateness(plan):
             _add(result, "due to start", _stream(rig, rate, seconds, Rig.runs))
     if plan.scale <= 1:
         result.limit("due to message, p99", US, 250, aim=120)
-        result.limit("enqueue to start, p99", US, 250, aim=120)
+        result.limit("enqueue to start, median", US, 15, aim=5)
     return result
 
 

@@ -3,6 +3,9 @@
 import os
 import platform
 import re
+import statistics
+import tempfile
+import timeit
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,7 +14,15 @@ import redis
 
 from benchmarks.rig import connect
 
-_PACKAGES = ("celery", "kombu", "celery-redbeat", "django-celery-beat")
+_PACKAGES = ("celery", "kombu", "celery-redbeat", "django-celery-beat", "procrastinate", "dbos", "pgqueuer")
+
+
+def _flush_time():
+    """The median seconds to write a page and flush it, in the folder for temporary files."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        return statistics.median(
+            timeit.repeat(lambda: (os.pwrite(file.fileno(), bytes(8192), 0), os.fdatasync(file)), number=1, repeat=201)
+        )
 
 
 def describe():
@@ -28,5 +39,5 @@ def describe():
         f"{psutil.virtual_memory().total / 2**30:.0f} GB of memory, Python {platform.python_version()}, "
         f"PostgreSQL {postgres[1].split()[0]} ({', '.join(' '.join(each) for each in settings)}), "
         f"Redis {info['redis_version']} (append-only file {'on' if info['aof_enabled'] else 'off'}), "
-        + ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
+        f"a disk flush {_flush_time() * 1000:.1f} ms, " + ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
     )

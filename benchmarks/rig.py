@@ -14,6 +14,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from benchmarks.apps import MARK
+from benchmarks.relay import delaying_relay
 from tests.support.brokers import new_broker, new_result_backend
 from tests.support.needs import ROOT
 from tests.support.processes import Process
@@ -21,7 +22,6 @@ from tests.support.project import Project
 from tests.support.stores import new_store
 
 US = "celery-chains"
-CONCURRENCY = 2
 PATIENCE = 300  # seconds that any one wait may take
 PROFILES = ROOT / "build" / "profiles"
 SERVICES = {
@@ -48,6 +48,10 @@ class Plan:
     most_repeats: int | None = None
     profiler: str | None = None
     profiled: str = "all"
+    pool: str = "prefork"
+    concurrency: int = 2
+    distance: float = 0  # seconds that a round trip to the database or the broker takes
+    commit_time: float = 0  # seconds that PostgreSQL adds to each flush
 
     def size(self, full, least=1):
         return max(least, round(full * self.scale))
@@ -109,8 +113,19 @@ class Rig(ExitStack):
             self.channel = cleanup.enter_context(self.broker.connect()).default_channel
             name = self.broker.default_queue
             self.app.amqp.queues[name](self.channel).declare()
+            self._slow_down(cleanup)
             self.push(cleanup.pop_all())
         return self
+
+    def _slow_down(self, cleanup):
+        plan, urls = self.plan, {"broker_url": self.broker.url}
+        if self.ours:
+            slow = {"options": f"-c commit_delay={plan.commit_time * 1e6:.0f} -c commit_siblings=0"}
+            url = sa.make_url(self.store.url).update_query_dict(slow if plan.commit_time else {})
+            urls["chains_store_url"] = url.render_as_string(hide_password=False)
+        for name, url in urls.items() if plan.distance else ():
+            urls[name] = cleanup.enter_context(delaying_relay(url, plan.distance / 2))
+        self.configure(**urls)
 
     def configure(self, **settings):
         """Change settings for the processes that start from now on, and not for the client."""
@@ -125,7 +140,13 @@ class Rig(ExitStack):
 
     def worker(self):
         """Returns once every pool process has run a task."""
-        self._start("worker", f"--concurrency={CONCURRENCY}", "--without-gossip", "--without-mingle")
+        self._start(
+            "worker",
+            f"--pool={self.plan.pool}",
+            f"--concurrency={self.plan.concurrency}",
+            "--without-gossip",
+            "--without-mingle",
+        )
         with self.blocked():
             pass
 
@@ -157,9 +178,9 @@ class Rig(ExitStack):
         gate = self.project.dir / f"gate-{time.monotonic_ns()}"
         with gate.open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            for _ in range(CONCURRENCY):
+            for _ in range(self.plan.concurrency):
                 self.app.tasks["block"].apply_async([str(gate)], ignore_result=True)
-            self.wait(lambda: len(self.blocks) >= CONCURRENCY, "the pool to start")
+            self.wait(lambda: len(self.blocks) >= self.plan.concurrency, "the pool to start")
             self.blocks.take()
             yield
 
