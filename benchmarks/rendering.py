@@ -1,7 +1,8 @@
-"""Results as tables for the terminal, and as the tables and the chart of docs/performance.md."""
+"""Results as tables for the terminal, and as the tables and the chart of the pages."""
 
 import re
 import statistics
+from pathlib import Path
 from xml.sax.saxutils import escape
 
 from rich.console import Console
@@ -100,7 +101,7 @@ def _markdown(heads, lines):
 
 
 def render(results, page):
-    """Fill each `<!-- bench:NAME -->` block of the page, and draw the chart beside it."""
+    """Fill each `<!-- bench:NAME -->` block of the page and of our README, and draw the chart beside the page."""
     blocks = {suite: _markdown(_FIGURES, _lines(results, _figure_lines, suite)) for suite in SUITES}
     blocks["tenfold"] = _markdown(_GROWTH, _lines(results, lambda name, _: _growth_lines(name, results), "tenfold"))
     blocks["targets"] = _markdown(_TARGETS, _lines(results, _target_lines, "main"))
@@ -112,13 +113,14 @@ def render(results, page):
             f"\n\nIn {disturbed} of the {len(stolen)} turns that count, the host took more than "
             f"{MOST_STOLEN:.0%} of the processors' time; in the worst, {max(stolen):.1%}."
         )
-    text = re.sub(
-        r"(<!-- bench:([\w-]+) -->\n).*?(<!-- /bench -->)",
-        lambda found: f"{found[1]}\n{blocks[found[2]]}\n\n{found[3]}",
-        page.read_text(encoding="utf-8"),
-        flags=re.DOTALL,
-    )
-    page.write_text(text, encoding="utf-8")
+    for each in (page, Path(__file__).with_name("README.md")):
+        text = re.sub(
+            r"(<!-- bench:([\w-]+) -->\n).*?(<!-- /bench -->)",
+            lambda found: f"{found[1]}\n{blocks[found[2]]}\n\n{found[3]}",
+            each.read_text(encoding="utf-8"),
+            flags=re.DOTALL,
+        )
+        each.write_text(text, encoding="utf-8")
     (page.parent / "images").mkdir(exist_ok=True)
     (page.parent / "images" / "performance.svg").write_text(_chart(results), encoding="utf-8")
 

@@ -14,7 +14,7 @@ from tests.support.processes import Process
 from tests.support.servers import Redis
 from tests.support.waiting import wait_until
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md"), *ROOT.glob("tests/*/*.md")])
 
 
 def blocks(page, language):

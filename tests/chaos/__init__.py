@@ -1,4 +1,4 @@
-"""Real nodes under load and faults, audited from the tasks' own journal. docs/chaos.md has the method.
+"""Real nodes under load and faults, audited from the tasks' own journal. README.md here has the method.
 
 app       the tasks, which note each start and end
 cluster   schedulers, workers and a client of that app

@@ -1,6 +1,6 @@
 """Runs a round of faults on each broker, on servers that it starts itself, and prints the audit.
 
-It exits with 1 if there is any damage. docs/chaos.md says what each figure counts.
+It exits with 1 if there is any damage. tests/chaos/README.md says what each figure counts.
 """
 
 import argparse

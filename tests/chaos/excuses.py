@@ -1,4 +1,4 @@
-"""What no scheduler can prevent, each with its proof from the journal. docs/chaos.md lists them."""
+"""What no scheduler can prevent, each with its proof from the journal. README.md here lists them."""
 
 from collections import defaultdict
 
