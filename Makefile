@@ -6,16 +6,16 @@ OLDEST := .venv-oldest
 DJANGO6 := .venv-django6
 # Most tests wait on real processes, so this many suit even two cores.
 JOBS ?= 4
-OLDEST_TESTS ?= tests/worker tests/broker tests/compat
 
 .PHONY: bench test test-oldest demo check chaos
 
-# A file stays in one pytest process, so that its module-scoped workers start once.
+# A file stays in one pytest process, so that its module-scoped workers start once. Sorted by their
+# number of tests, the slowest files would come last.
 test: $(DEV)/installed
-	$(DEV)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(DEV)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile $(OLDEST_TESTS) $(ARGS)
+	$(OLDEST)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile tests/worker tests/broker tests/compat $(ARGS)
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/demo.py
