@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from beatstore.db.together import Together
 from beatstore.db.transaction import Tx
 from beatstore.engine import childless, completions, inheritance, outbox, ownership, polling, trigger_state
 from beatstore.engine.completions import Report
@@ -56,16 +55,12 @@ class Dispatcher:
         #: Set when another connection has failed. Ours may still answer, from a server that is no longer the store.
         self.store_in_doubt = False
         self._unmarkable = Blocked()
-        #: Set in a process whose threads or greenlets run tasks, so that their claims and completions share commits.
-        self.together: Together | None = None
 
     @property
     def in_outage(self) -> bool:
         return self._outage is not None
 
-    def commit(
-        self, work: Callable[[Tx], T], *, atomic: bool = True, lock_wait: float | None = None, shared: bool = False
-    ) -> tuple[T, Tx]:
+    def commit(self, work: Callable[[Tx], T], *, atomic: bool = True, lock_wait: float | None = None) -> tuple[T, Tx]:
         """Do `work` and commit. Pass the transaction to `follow_up` afterwards.
 
         While the store is down this fails at once, so that no task waits for one timeout after another.
@@ -86,8 +81,6 @@ class Dispatcher:
                 self.store_in_doubt = False
                 self.runtime.database.check_writable()
                 self._end_outage()
-            if shared and self.together:
-                return self.together.run(with_outbox)
             return self.runtime.database.run(with_outbox, atomic=atomic, lock_wait=lock_wait)
         except LockBusy:
             raise
@@ -110,7 +103,7 @@ class Dispatcher:
         lock_wait = BRIEF_WAIT if time.monotonic() < self._impatient_until else None
         try:
             if claimed and not lock_wait and childless.may_serve(self.runtime.database.config.dialect, claimed, report):
-                counted, tx = self.commit(lambda tx: childless.complete(tx, claimed, report), atomic=False, shared=True)
+                counted, tx = self.commit(lambda tx: childless.complete(tx, claimed, report), atomic=False)
                 if counted:
                     return counted, tx
             return self.commit(lambda tx: completions.record(tx, report), lock_wait=lock_wait)
@@ -121,8 +114,8 @@ class Dispatcher:
     def _is_ours(self, tx: Tx, firing: FiringRow) -> bool:
         return ownership.is_ours(tx, firing, self.runtime.name) and self.can_send(firing)
 
-    def read(self, work: Callable[[Tx], T], shared: bool = False) -> T:
-        return self.commit(work, atomic=False, shared=shared)[0]
+    def read(self, work: Callable[[Tx], T]) -> T:
+        return self.commit(work, atomic=False)[0]
 
     def run(self, work: Callable[[Tx], T], lock_wait: float | None = USUAL_WAIT) -> T:
         """`commit`, then `follow_up`, for background work that is tried again if it raises LockBusy."""

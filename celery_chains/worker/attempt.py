@@ -118,7 +118,7 @@ class Attempt:
         try:
             if header.follows is not None:  # in one transaction, so that it is not claimed unless it can run or wait
                 claimed, self.firing = self._commit(lambda tx: self._admitted(tx, claim(tx)))
-            elif (claimed := self.dispatcher.read(claim, shared=True)) and self.limiting.must_ask(claimed):
+            elif (claimed := self.dispatcher.read(claim)) and self.limiting.must_ask(claimed):
                 self.firing = self._commit(lambda tx: self.limiting.ask(tx, claimed))
             else:
                 self.firing = claimed

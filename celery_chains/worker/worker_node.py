@@ -5,7 +5,6 @@ import logging
 import os
 from typing import Any
 
-from beatstore.db.together import Together
 from beatstore.db.transaction import Tx
 from beatstore.engine import links, polling
 from beatstore.engine.completions import Report
@@ -33,8 +32,6 @@ class WorkerNode(Node):
         self.attempts = Attempts(self.dispatcher, self.row, worker)
         self.worker_info = WorkerInfo(self.row.id, str(self.attempts.spool.folder), os.getpid(), worker.time_limit)
         gate.per_process[self.row.id, os.getpid()] = self.dispatcher, self.attempts.spool, self.attempts.markers
-        if worker.concurrency > 1:  # a pool of processes has other dispatchers, which never share
-            self.dispatcher.together = Together(runtime.database)
         self.linked = frozenset(link.parent for link in self.links)
         self._reached: dict[tuple[str, str, int], int] = {}
         self._foreign: set[str] = set()
