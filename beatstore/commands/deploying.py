@@ -7,7 +7,7 @@ from beatstore.commands import declarations, stopping
 from beatstore.db.transaction import Tx
 from beatstore.engine import links
 from beatstore.model import Key
-from beatstore.model.cluster_rows import NodeRow
+from beatstore.model.cluster_rows import DeclarationRow, NodeRow
 from beatstore.model.rows import LinkRow, TriggerRow
 
 
@@ -36,6 +36,13 @@ def follows_rows(announced: Iterable[Container[str]]) -> bool:
     return any(declarations.id_of(declarations.ALL_ROWS)[:20] in each for each in announced)
 
 
+def drop(tx: Tx, doomed: Sequence[DeclarationRow]) -> None:
+    """Remove these declarations and their triggers."""
+    for row in doomed:
+        tx.remove(row)
+    stopping.remove(tx, tx.find(TriggerRow, "id", (row.trigger_id for row in doomed), "lock"))
+
+
 def retract(tx: Tx, node: NodeRow, declared: Mapping[Key, str]) -> tuple[list[Key], set[Key]]:
     """Remove what no live scheduler of the app declares.
 
@@ -51,8 +58,7 @@ def retract(tx: Tx, node: NodeRow, declared: Mapping[Key, str]) -> tuple[list[Ke
             stale.discard(key)
         elif key not in declared and not versions:
             gone.append(row)
-            tx.remove(row)
-    stopping.remove(tx, tx.find(TriggerRow, "id", (row.trigger_id for row in gone), "lock"))
+    drop(tx, gone)
     return [Key(row.name, row.grp) for row in gone], stale
 
 

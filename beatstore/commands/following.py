@@ -1,14 +1,13 @@
 """Keeping the triggers of django-celery-beat's rows in step with them, and their runs until those are written back."""
 
-from collections.abc import Collection, Mapping, Sequence
+import json
+from collections.abc import Collection, Sequence
 
-from beatstore.commands import declarations, deploying, stopping
+from beatstore.commands import declarations, deploying
 from beatstore.commands.declarations import ROWS
 from beatstore.db.transaction import Tx, chunks
-from beatstore.engine import timing, trigger_state
-from beatstore.model import Key, State
+from beatstore.model import Key
 from beatstore.model.cluster_rows import DeclarationRow, RowRunRow
-from beatstore.model.rows import TriggerRow
 from beatstore.model.states import EntryKind
 
 
@@ -24,26 +23,10 @@ def stored(tx: Tx, app: str, names: Collection[str], lock: str = "") -> dict[str
     return {row.name: row for row in found if (row.app, row.source) == (app, ROWS)}
 
 
-def drop(tx: Tx, doomed: Sequence[DeclarationRow]) -> None:
-    for row in doomed:
-        tx.remove(row)
-    stopping.remove(tx, tx.find(TriggerRow, "id", (row.trigger_id for row in doomed), "lock"))
-    tx.flush()
-
-
 def behind(tx: Tx, app: str) -> set[str]:
     """The names of the rows whose next slot has come."""
     query = "SELECT name FROM {triggers} WHERE due_at <= {now} AND app = :app AND entry = :row"
     return set(tx.column(query, app=app, row=EntryKind.ROW))
-
-
-def catch_up(tx: Tx, triggers: Collection[TriggerRow], ran: Mapping[str, int]) -> None:
-    """Move locked triggers past the slots that django-celery-beat has served since they last fired here."""
-    for row in triggers:
-        if row.state == State.NORMAL and row.schedule and row.slot_at and ran.get(row.name, 0) >= row.slot_at:
-            # A run that was written back from here is before the next slot.
-            timing.set_first_slot(tx, row, min(ran[row.name], tx.now))
-            trigger_state.save(tx, row)
 
 
 def names_that_ran(tx: Tx, app: str, limit: int) -> list[str]:
@@ -64,4 +47,4 @@ def forget_runs(tx: Tx, runs: Sequence[RowRunRow]) -> None:
 def is_followed(tx: Tx) -> bool:
     """Whether a live scheduler follows the rows."""
     live = "SELECT d.triggers FROM {node_declarations} d JOIN {nodes} n ON n.id = d.id "
-    return deploying.follows_rows(tx.column(live + "WHERE n.seen_at + n.lost_after >= {now}"))
+    return deploying.follows_rows(map(json.loads, tx.column(live + "WHERE n.seen_at + n.lost_after >= {now}")))

@@ -1,6 +1,6 @@
-"""Exchanging the last run times of `beat_schedule` entries with the stock scheduler."""
+"""Exchanging the last run times of `beat_schedule` entries and django-celery-beat's rows with their own schedulers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from beatstore.db.transaction import Tx
 from beatstore.engine import timing, trigger_state
@@ -16,7 +16,12 @@ def has_entries(tx: Tx, app: str) -> bool:
 def catch_up(tx: Tx, app: str, ran: Mapping[Key, int]) -> None:
     """Move the app's entries past the slots that another scheduler has served since they last fired here."""
     behind = "SELECT id FROM {triggers} WHERE app = :app AND entry <> 0 AND (slot_at <= :moment OR schedule IS NULL)"
-    for row in tx.find(TriggerRow, "id", tx.column(behind, app=app, moment=tx.now), "lock"):
+    move_past(tx, tx.find(TriggerRow, "id", tx.column(behind, app=app, moment=tx.now), "lock"), ran)
+
+
+def move_past(tx: Tx, triggers: Iterable[TriggerRow], ran: Mapping[Key, int]) -> None:
+    """Move each of these locked triggers past its last run elsewhere, if that served its next slot."""
+    for row in triggers:
         position = row.origin if row.live_schedule else row.slot_at
         if row.state == State.NORMAL and position is not None and ran.get(row.key, 0) >= position:
             timing.set_first_slot(tx, row, min(ran[row.key], tx.now))

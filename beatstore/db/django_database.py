@@ -60,7 +60,7 @@ class DjangoDatabase(Database):
         if is_in_memory(self._connection):
             return None
         if (name := self._connection.settings_dict["NAME"]) not in self._beside:
-            self._beside[name] = _Brief(store_url(self.adapter.alias), self.config.prefix, clock=self.config.clock)
+            self._beside[name] = _Brief(store_url(self.adapter.alias), self.config.prefix)
             self._beside[name].config = self.config
         return self._beside[name]
 

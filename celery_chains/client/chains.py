@@ -32,7 +32,7 @@ from beatstore.model.rows import BatchRow
 from beatstore.queries import failures, limits, listings, runs
 from beatstore.schedules import Calendar
 from celery_chains.broker.recording import Recorder
-from celery_chains.client import definitions, handles, hooks, schedule_files, scopes
+from celery_chains.client import definitions, handles, hooks, joining, schedule_files
 from celery_chains.client.fields import JobFields, LinkFields, UpdateFields
 from celery_chains.client.handles import Batch, Job
 from celery_chains.client.limits import Limit, LimitInfo, as_limits
@@ -84,7 +84,7 @@ class Chains:
 
     @property
     def _scope(self) -> Scope:
-        return self._joined or scopes.default_scope(self._runtime)
+        return self._joined or joining.default_scope(self._runtime)
 
     def _within(self, scope: Scope) -> Chains:
         joined = copy.copy(self)
@@ -93,7 +93,7 @@ class Chains:
 
     def using(self, session_or_connection: Any) -> Chains:
         """The same interface inside the caller's SQLAlchemy or Django transaction."""
-        return self._within(scopes.joining(self._runtime, session_or_connection))
+        return self._within(joining.scope_of(self._runtime, session_or_connection))
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Chains]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from beatstore.commands import declarations, following
+from beatstore.commands import declarations, deploying, following, switching
 from beatstore.commands.declarations import ROWS, Declared
 from beatstore.db.transaction import Tx, chunks
 from beatstore.engine import links, lookup
@@ -137,7 +137,7 @@ class Follower:
         def drop(tx: Tx) -> None:
             links.lock_writers(tx)
             now = following.stored(tx, self.app, [name for name in done if name in before], "lock")
-            following.drop(tx, [row for name, row in now.items() if row.trigger_id == before[name].trigger_id])
+            deploying.drop(tx, [row for name, row in now.items() if row.trigger_id == before[name].trigger_id])
 
         if done:
             self.dispatcher.run(drop, lock_wait=None)
@@ -193,11 +193,12 @@ class Follower:
         # A one-off that has fired, or a parked row that is mended, begins anew.
         anew = {each.row.name for each in items if each.row.live_schedule != UNUSABLE}
         anew = {name for name in anew if name not in triggers or _is_over(triggers[name])}
-        following.drop(tx, [row for name, row in known.items() if name in anew or name in spent or name not in found])
+        deploying.drop(tx, [row for name, row in known.items() if name in anew or name in spent or name not in found])
+        tx.flush()
         declarations.declare(tx, self.app, items)
         if not self.has_compared:
-            ran = {name: past.last_run or 0 for name, (_, past) in found.items()}
-            following.catch_up(tx, [row for name, row in triggers.items() if name not in anew], ran)
+            ran = {Key(name): past.last_run or 0 for name, (_, past) in found.items()}
+            switching.move_past(tx, (row for name, row in triggers.items() if row.schedule and name not in anew), ran)
         return {each.row.name: str(each.row.reason) for each in items if each.row.live_schedule == UNUSABLE}, spent
 
 

@@ -249,6 +249,20 @@ changed.save()
         assert slots[0][0] / 1e6 == pytest.approx(sent.times("stale")[0], abs=9)
 
 
+def test_a_one_off_that_is_changed_as_it_fires_is_not_disabled_but_armed_again():
+    with site_with_rows(
+        "postgres", 'row("once", **at(ago(seconds=1)), args="[1]")', CELERY_RESULT_EXPIRES=None
+    ) as site:
+        sent, table = Sent(site), "django_celery_beat_periodictask"
+        with site.engine.begin() as connection:  # its lock keeps the row from being disabled before the change
+            connection.exec_driver_sql(f"UPDATE {table} SET args = '[2]' WHERE name = 'once'")
+            site.beat(scheduler=OURS)
+            sent.wait_for("once")
+            connection.exec_driver_sql(f"UPDATE {table}s SET last_update = now()")
+        wait_until(lambda: not columns(site, "once", "enabled")[0])
+        assert [message.payload[0] for message in sent["once"]] == [[1], [2]]
+
+
 def test_writing_back_is_one_statement_for_many_rows_and_can_be_repeated():
     with site_with_rows("sqlite", "") as site:
         said = site.orm("""
