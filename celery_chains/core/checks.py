@@ -1,7 +1,9 @@
 """Checks of the small values that users pass. Each returns the value as we keep it, or raises InvalidTrigger."""
 
 import re
+from collections.abc import Mapping
 from datetime import datetime, timedelta
+from numbers import Real
 from typing import Any
 from uuid import UUID
 
@@ -12,6 +14,14 @@ from beatstore import schedules
 from beatstore.model import MAX_GROUP, MAX_NAME, Key, On
 from beatstore.model.errors import InvalidSchedule, InvalidTrigger
 from beatstore.model.text import storable
+
+#: The type that Celery needs for an option of `apply_async`, and its name in a refusal.
+_OPTION_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("queue", "exchange", "routing_key", "serializer", "compression", "shadow"), (str, "text")),
+    **dict.fromkeys(("headers", "retry_policy"), (Mapping, "a dict")),
+    "stamped_headers": (list | tuple | set, "a list"),
+    "retries": (int, "a whole number"),
+}
 
 
 def checked_name(value: object, what: str, limit: int = MAX_NAME) -> str:
@@ -73,6 +83,21 @@ def as_period(value: Any, field: str) -> timedelta:
     if not (period := as_duration(value, field)):
         raise InvalidTrigger(f"{field} must be longer than zero.")
     return period
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Refuse an option of `apply_async` that no firing could be sent or run with. Unknown ones are the broker's."""
+    for name, value in options.items():
+        if value is None:
+            continue
+        if name == "eta" or (name == "expires" and isinstance(value, str | datetime)):
+            as_instant(value, name)
+        elif name in ("countdown", "expires", "time_limit", "soft_time_limit"):
+            as_duration(abs(value) if isinstance(value, Real) else value, name)  # Celery takes one below zero
+        elif name == "priority" and not re.fullmatch(r"-?\d{1,9}(\.\d+)?", str(value)):
+            raise InvalidTrigger(f"priority: {value!r:.40} is not a priority. Brokers take 0 to 255 at most.")
+        elif name in _OPTION_TYPES and not isinstance(value, _OPTION_TYPES[name][0]):
+            raise InvalidTrigger(f"{name}: give {_OPTION_TYPES[name][1]}, not {value!r:.60}.")
 
 
 def precision_of(time: Any) -> timedelta:

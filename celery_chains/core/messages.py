@@ -16,7 +16,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from celery import Task
@@ -28,7 +28,7 @@ from beatstore.model.errors import InvalidTrigger
 from celery_chains.compat import apps
 from celery_chains.compat import tasks as compat
 from celery_chains.core import codec, packing
-from celery_chains.core.checks import checked_name
+from celery_chains.core.checks import check_options, checked_name
 
 #: Our fields that `.set(...)` may give a task's signature, and the rest, which are refused there.
 _SETTABLE = ("limits", "exclusive", "wait_for")
@@ -112,11 +112,7 @@ class Call:
     def check(self, pass_result: bool) -> None:
         if "task_id" in self.options:
             raise InvalidTrigger(f"The signature of {self.name} sets task_id, but the store gives each firing its id.")
-        for name in ("eta", "expires"):
-            if isinstance(moment := self.options.get(name), datetime) and moment.utcoffset() is None:
-                raise InvalidTrigger(f"{name} is a naive datetime. Give it a zone, as in datetime(..., tzinfo=UTC).")
-        if isinstance(priority := self.options.get("priority"), int | float) and not abs(priority) < 2**31:
-            raise InvalidTrigger(f"The priority of {self.name} is {priority!r:.40}. Brokers take 0 to 255 at most.")
+        check_options(self.options)
         if self.task is not None:
             try:
                 compat.check_arguments(self.task, [None, *self.args] if pass_result else self.args, self.kwargs)
