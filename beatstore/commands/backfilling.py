@@ -14,13 +14,20 @@ from beatstore.model.states import Backfill
 from beatstore.schedules.backdating import reach_back
 
 
+def fault_of_period(first: int, last: int, now: int) -> tuple[str, str] | None:
+    """Which end of a backfill's period is wrong whatever the trigger, and why."""
+    if first < 0:
+        return "start", "A backfill cannot start before 1970. Give the start of the period to run again."
+    if not first <= last <= now + timing.JUST_NOW:
+        return "end", "A backfill's start must not be after its end, nor its end in the future."
+    return None
+
+
 def backfill(tx: Tx, ref: lookup.Ref, first: int, last: int, again: bool = False, dry_run: bool = False) -> int:
     """Run the slots from `first` to `last`, both included, and return how many will run."""
     trigger = starting.runnable(tx, ref)
     if trigger.schedule is None or trigger.origin is None:
         raise InvalidTrigger(f"Trigger {trigger.key} has no stored schedule, so it has no past slots to backfill.")
-    if first < 0:
-        raise InvalidTrigger("A backfill cannot start before 1970. Give the start of the period to run again.")
     origin = reach_back(schedules.from_json(trigger.schedule), instant(trigger.origin), instant(first))
     end, calendar = instant_or_none(trigger.end_at), timing.calendar_of(tx, trigger)
     slots = timing.Slots(trigger, schedules.Timetable(schedules.from_json(trigger.schedule), origin, end, calendar))

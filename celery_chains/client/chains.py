@@ -25,7 +25,7 @@ from beatstore.commands import (
 )
 from beatstore.commands.loading import Loaded
 from beatstore.db.transaction import Tx
-from beatstore.engine import history, links, lookup, timing, waiting
+from beatstore.engine import history, links, lookup, waiting
 from beatstore.model import Key, Outcome, State, micros, new_id
 from beatstore.model.errors import InvalidSchedule, InvalidTrigger, NotFound
 from beatstore.model.rows import BatchRow
@@ -324,8 +324,8 @@ class Chains:
         first, last = micros(as_instant(start, "start")), micros(as_instant(end, "end"))
 
         def backfill(tx: Tx) -> int:
-            if not first <= last <= tx.now + timing.JUST_NOW:
-                raise InvalidTrigger("A backfill's start must not be after its end, nor its end in the future.")
+            if fault := backfilling.fault_of_period(first, last, tx.now):
+                raise InvalidTrigger(fault[1])
             return backfilling.backfill(tx, _ref(key), first, last + micros(precision_of(end)) - 1, again, dry_run)
 
         return self._scope.run(backfill)

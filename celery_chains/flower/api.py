@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict
 from http import HTTPStatus
-from typing import Any
+from typing import Any, ClassVar
 
 from tornado.web import HTTPError
 
@@ -26,9 +26,18 @@ from celery_chains.operations import (
     serializers,
 )
 from celery_chains.operations.operator import require
+from celery_chains.operations.serializers import Json
 
 _LARGEST_BODY = 4 * 1024 * 1024
 _BOXES = 200
+#: The fields of each action that takes any.
+_FIELDS: dict[Callable[..., Json], type[requests.Request]] = {
+    actions.pause: requests.Pause,
+    actions.pause_all: requests.Pause,
+    actions.cancel: requests.Cancellation,
+    actions.cancel_run: requests.Cancellation,
+    actions.emit: requests.Emission,
+}
 
 
 class Api(Guarded):
@@ -72,6 +81,17 @@ class Api(Guarded):
         self.finish({"error": masked(message), "field": field})
 
 
+class Verb(Api):
+    """A POST that acts on what is stored. Its input is checked first, so any later refusal is for the state."""
+
+    refusal_status = 409
+
+    async def act(self, action: Callable[..., Json], *subject: Any) -> None:
+        """Call the action with the request's fields as keywords."""
+        asked = _FIELDS.get(action, requests.Request).of(self.arguments())
+        await self.answer(lambda: action(self.operator, *subject, **dict(asked)))
+
+
 class Listing(Api):
     async def get(self, listing: str, id: str | None = None) -> None:
         of, filters = [] if id is None else [self.id(id)], self.filters()
@@ -87,25 +107,19 @@ class Triggers(Listing):
         await self.answer(lambda: editing.create(self.operator, key, body))
 
 
-class Everything(Api):
+class Everything(Verb):
     async def post(self, verb: str) -> None:
-        operator, given = self.operator, self.arguments()
         if verb == "retry":
-            await self.answer(lambda: actions.retry_all(operator, requests.RetryAll.of(given)))
-        elif verb == "pause":
-            await self.answer(lambda: actions.pause_all(operator, requests.Pause.of(given).reason))
+            asked = requests.RetryAll.of(self.arguments())
+            await self.answer(lambda: actions.retry_all(self.operator, asked))
         else:
-            requests.Request.of(given)
-            await self.answer(lambda: actions.resume_all(operator))
+            await self.act(actions.pause_all if verb == "pause" else actions.resume_all)
 
 
 class Overview(Api):
     async def get(self) -> None:
-        operator = self.operator
-        problems = await self.ask(lambda: overview.problems(operator))
-        self.write(
-            {"problems": problems, **await self.ask(lambda: operator.read(lambda tx: overview.of_store(operator, tx)))}
-        )
+        problems = await self.ask(lambda: overview.problems(self.operator))
+        self.write({"problems": problems, **await self.read(lambda tx: overview.of_store(self.operator, tx))})
 
 
 class Preview(Api):
@@ -116,17 +130,13 @@ class Preview(Api):
 class RunGraph(Api):
     async def get(self, id: str) -> None:
         id = self.id(id)
-        boxes, is_whole = await self.ask(
-            lambda: self.operator.read(lambda tx: run_graphs.of_run(tx, require_run(tx, id)))
-        )
+        boxes, is_whole = await self.read(lambda tx: run_graphs.of_run(tx, require_run(tx, id)))
         self.write(serializers.plain({"items": boxes, "next": None} | ({} if is_whole else {"partial": True})))
 
 
 class OneTrigger(Api):
     async def _show(self, key: Key) -> None:
-        self.write(
-            await self.ask(lambda: self.operator.read(lambda tx: details.trigger(self.operator, tx, require(tx, key))))
-        )
+        self.write(await self.read(lambda tx: details.trigger(self.operator, tx, require(tx, key))))
 
     async def _show_if_there(self, key: Key) -> None:
         """A one-off that was due may have run and gone between the write and this read."""
@@ -153,40 +163,32 @@ class OneTrigger(Api):
         await self.answer(lambda: actions.remove(self.operator, key))
 
 
-class TriggerVerb(Api):
+class TriggerVerb(Verb):
     async def post(self, group: str, name: str, verb: str) -> None:
         key = self.key(group, name)
         if verb == "backfill":
-            period = requests.Backfill.of(self.arguments())
-            result = await self.ask(lambda: actions.backfill(self.operator, key, period))
-        elif verb == "pause":
-            reason = requests.Pause.of(self.arguments()).reason
-            result = await self.ask(lambda: actions.pause(self.operator, key, reason))
+            asked = requests.Backfill.of(self.arguments())
+            await self.answer(lambda: actions.backfill(self.operator, key, asked))
         else:
-            requests.Request.of(self.arguments())
-            result = await self.ask(lambda: actions.ON_A_TRIGGER[verb.removesuffix("_now")](self.operator, key))
-        self.write(serializers.plain(result))
+            await self.act(actions.ON_A_TRIGGER[verb.removesuffix("_now")], key)
 
 
 class TriggerNext(Api):
     async def get(self, group: str, name: str) -> None:
         key, count = self.key(group, name), requests.Upcoming.of(self.filters()).count
-        slots = await self.ask(lambda: self.operator.read(lambda tx: details.upcoming(tx, require(tx, key), count)))
+        slots = await self.read(lambda tx: details.upcoming(tx, require(tx, key), count))
         self.write({"items": [{"scheduled_at": serializers.moment(slot)} for slot in slots], "next": None})
 
 
-class GroupVerb(Api):
+class GroupVerb(Verb):
     async def post(self, group: str, verb: str) -> None:
-        requests.Request.of(self.arguments())
         group = requests.OfGroup.of(self.parts(group=group)).group
-        act = actions.pause_group if verb == "pause" else actions.resume_group
-        await self.answer(lambda: act(self.operator, group))
+        await self.act(actions.pause_group if verb == "pause" else actions.resume_group, group)
 
 
-class OneEvent(Api):
+class OneEvent(Verb):
     async def post(self, name: str) -> None:
-        name, payload = requests.Address.of(self.parts(name=name)).name, requests.Emission.of(self.arguments()).payload
-        await self.answer(lambda: actions.emit(self.operator, name, payload))
+        await self.act(actions.emit, requests.Address.of(self.parts(name=name)).name)
 
     async def delete(self, name: str) -> None:
         name = requests.Address.of(self.parts(name=name)).name
@@ -195,60 +197,44 @@ class OneEvent(Api):
 
 class OneJob(Api):
     async def get(self, id: str) -> None:
-        id, operator = self.id(id), self.operator
-        self.write(
-            await self.ask(lambda: operator.read(lambda tx: details.job(operator, tx, details.require_step(tx, id))))
-        )
+        id = self.id(id)
+        self.write(await self.read(lambda tx: details.job(self.operator, tx, details.require_step(tx, id))))
 
 
-class JobVerb(Api):
+class JobVerb(Verb):
+    verbs: ClassVar[dict[str, Callable[..., Json]]] = {
+        "cancel": actions.cancel,
+        "retry": actions.retry,
+        "start": lambda operator, id: actions.start(operator, Key(id)),
+    }
+
     async def post(self, id: str, verb: str) -> None:
-        id, operator = self.id(id), self.operator
-        if verb == "cancel":
-            terminate = requests.Cancellation.of(self.arguments()).terminate
-            result = await self.ask(lambda: actions.cancel(operator, id, terminate))
-        else:
-            requests.Request.of(self.arguments())
-            result = await self.ask(
-                lambda: actions.retry(operator, id) if verb == "retry" else actions.start(operator, Key(id))
-            )
-        self.write(serializers.plain(result))
+        await self.act(self.verbs[verb], self.id(id))
 
 
 class OneRun(Api):
     async def get(self, id: str) -> None:
-        id, operator = self.id(id), self.operator
-        self.write(await self.ask(lambda: operator.read(lambda tx: details.run(operator, tx, require_run(tx, id)))))
+        id = self.id(id)
+        self.write(await self.read(lambda tx: details.run(self.operator, tx, require_run(tx, id))))
 
 
-class RunVerb(Api):
-    async def post(self, id: str, verb: str) -> None:
-        id, operator = self.id(id), self.operator
-        if verb == "cancel":
-            terminate = requests.Cancellation.of(self.arguments()).terminate
-            result = await self.ask(lambda: actions.cancel_run(operator, id, terminate))
-        else:
-            requests.Request.of(self.arguments())
-            result = await self.ask(lambda: actions.retry_run(operator, id))
-        self.write(serializers.plain(result))
+class RunVerb(JobVerb):
+    verbs: ClassVar[dict[str, Callable[..., Json]]] = {"cancel": actions.cancel_run, "retry": actions.retry_run}
 
 
 class OneBatch(Api):
     async def get(self, id: str) -> None:
         id = self.id(id)
-        row = await self.ask(lambda: self.operator.read(lambda tx: paging.require_batch(tx, id)))
-        self.write(serializers.batch(self.operator, row))
+        self.write(serializers.batch(self.operator, await self.read(lambda tx: paging.require_batch(tx, id))))
 
 
 class Graph(Api):
     async def get(self, group: str = "", name: str = "", id: str = "") -> None:
         if name or id:
             key = self.key(group, name) if name else Key(self.id(id))
-            boxes = await self.ask(
-                lambda: self.operator.read(lambda tx: graphs.around(tx, graphs.locate(tx, key), _BOXES, 20))
-            )
+            boxes = await self.read(lambda tx: graphs.around(tx, graphs.locate(tx, key), _BOXES, 20))
         else:
-            boxes = await self.ask(lambda: self.operator.read(lambda tx: graphs.overview(tx, _BOXES)))
+            boxes = await self.read(lambda tx: graphs.overview(tx, _BOXES))
         self.write({"items": boxes, "next": None})
 
 

@@ -9,6 +9,7 @@ from urllib.parse import urlparse
 from flower.views import BaseHandler
 from tornado.web import HTTPError
 
+from beatstore.db.transaction import Tx
 from beatstore.model import Key, errors
 from celery_chains.flower.site import Site
 from celery_chains.operations import requests
@@ -24,6 +25,9 @@ NO_AUTHENTICATION = (
 
 
 class Guarded(BaseHandler):  # type: ignore[misc]
+    #: The status when the store refuses a request whose fields are each valid.
+    refusal_status = 400
+
     @property
     def site(self) -> Site:
         site: Site = self.settings["chains"]
@@ -75,6 +79,9 @@ class Guarded(BaseHandler):  # type: ignore[misc]
     async def ask(self, work: Callable[[], T]) -> T:
         return await self.site.ask(work, self.writes)
 
+    async def read(self, work: Callable[[Tx], T]) -> T:
+        return await self.ask(lambda: self.operator.read(work))
+
     def query(self) -> dict[str, str]:
         """The query as it was sent. Flower's and Tornado's own readers escape markup and drop control characters."""
         given = self.request.query_arguments.items()
@@ -103,5 +110,6 @@ class Guarded(BaseHandler):  # type: ignore[misc]
             return 503, str(error) if self.trusted else "The store is unavailable. Run doctor to see why."
         if isinstance(error, errors.NotFound) and not isinstance(error, errors.ParentNotFound):
             return 404, str(error)
-        well_formed = self.request.method == "POST" and not isinstance(error, requests.BadField)
-        return 409 if well_formed or isinstance(error, errors.AlreadyExists | requests.Changed) else 400, str(error)
+        if isinstance(error, errors.AlreadyExists | requests.Changed):
+            return 409, str(error)
+        return 400 if isinstance(error, requests.BadField) else self.refusal_status, str(error)

@@ -54,7 +54,7 @@ class Page(Guarded):
 
         self.set_header("Cache-Control", "no-store")
         self.set_header("X-Frame-Options", "SAMEORIGIN")  # a framed page could be made to press its own buttons
-        self.render(f"chains/{template}.html", **await self.ask(lambda: self.operator.read(gather)))
+        self.render(f"chains/{template}.html", **await self.read(gather))
 
     def asked(self, listing: str, **usual: Any) -> Any:
         """A page's address may carry more than its filters, and a page is never longer than usual."""

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from beatstore.commands import retrying
-from beatstore.model import Key, Outcome, State, instant
+from beatstore.commands import backfilling, retrying
+from beatstore.model import Key, Outcome, State, instant, micros
 from beatstore.model.errors import NotFound
 from beatstore.model.rows import BatchRow, TriggerRow
 from beatstore.queries import listings, related, stats
@@ -83,12 +83,10 @@ ON_A_TRIGGER: dict[str, Callable[[Operator, Key], Json]] = {
 
 
 def backfill(operator: Operator, key: Key, asked: requests.Backfill) -> Json:
-    if as_instant(asked.end, "end") < as_instant(asked.start, "start"):
-        raise BadField("end", "it is before start.")
-    row, period = (
-        _stored(operator, key),
-        f"from {operator.clock(asked.start.strip())} to {operator.clock(asked.end.strip())}",
-    )
+    start, end = as_instant(asked.start, "start"), as_instant(asked.end, "end")
+    if fault := operator.read(lambda tx: backfilling.fault_of_period(micros(start), micros(end), tx.now)):
+        raise BadField(*fault)
+    row, period = _stored(operator, key), f"from {operator.clock(start)} to {operator.clock(end)}"
     chains = operator.chains if asked.dry_run else operator.doing("backfill", key, period)
     count = chains.backfill(row.key, asked.start, asked.end, again=asked.again, dry_run=asked.dry_run)
     some = f"{words.counted(count, 'slot')} of {key} {period} {'would' if asked.dry_run else 'will'} run"

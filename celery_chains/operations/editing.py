@@ -14,6 +14,7 @@ from celery_chains.client import plans
 from celery_chains.client.handles import Batch, Job
 from celery_chains.client.trigger import Trigger
 from celery_chains.core import codec
+from celery_chains.core.checks import check_options
 from celery_chains.core.schedules import as_schedule
 from celery_chains.operations import requests
 from celery_chains.operations.operator import Operator, find, require
@@ -129,6 +130,7 @@ def _signature(operator: Operator, field: str, given: dict[str, Any]) -> Any:
             raise TypeError("its args are not a list, or its kwargs not an object")
         if value["task"] in map(plans.task_of, Canvas) and not inner:
             raise TypeError("a canvas has a subtask_type and tasks")
+        check_options(options)
         options |= {name: whole(options[name]) for name in ("link", "link_error") if options.get(name)}
         return {**value, "task": value["task"], "args": args, "kwargs": kwargs | inner, "options": options}
 

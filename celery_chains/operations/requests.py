@@ -4,7 +4,7 @@ import base64
 import contextlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -15,8 +15,9 @@ from beatstore.model import DEFAULT_GROUP, MAX_GROUP, Key, Outcome, State
 from beatstore.model.errors import ChainsError, InvalidSchedule, InvalidTrigger
 from beatstore.model.states import MisfireReason
 from beatstore.queries.failures import outcomes_of
+from celery_chains.client.handles import payload_text
 from celery_chains.client.trigger import Trigger
-from celery_chains.core.checks import as_instant, checked_name
+from celery_chains.core.checks import as_instant, check_options, checked_name
 
 MOST_PER_PAGE = 1000
 _INTERVAL = re.compile(
@@ -76,13 +77,24 @@ def _optional(read: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: None if value is None else read(value))
 
 
+def _checked_by(check: Callable[[Any], object]) -> AfterValidator:
+    """Keep the value as it was given, unless `check` raises."""
+
+    def checked(value: Any) -> Any:
+        check(value)
+        return value
+
+    return AfterValidator(checked)
+
+
 Name = Annotated[str, BeforeValidator(lambda value: checked_name(value, "It"))]
 Group = Annotated[str, BeforeValidator(lambda value: checked_name(value, "It", MAX_GROUP))]
 Instant = Annotated[datetime, BeforeValidator(_instant)]
 #: One whose precision matters.
-InstantAsText = Annotated[str, AfterValidator(lambda text: _instant(text) and text)]
+InstantAsText = Annotated[str, _checked_by(_instant)]
 Zone = Annotated[str, AfterValidator(lambda name: schedules.zone(name).key)]
 Mapping = Annotated[dict[str, Any], AfterValidator(_unmasked)]
+Payload = Annotated[Mapping, _checked_by(payload_text)]
 #: A task's name, or a signature or canvas as Celery writes one in JSON.
 Task = Annotated[
     Any, BeforeValidator(lambda value: _unmasked(value) if isinstance(value, dict) else checked_name(value, "It"))
@@ -172,7 +184,7 @@ class AuditFilter(Paged):
 
 
 class RetryAll(Request):
-    outcome: Annotated[Outcome, _optional(Outcome), AfterValidator(lambda each: outcomes_of(each)[0])] = Outcome.FAILED
+    outcome: Annotated[Outcome, _optional(Outcome), _checked_by(outcomes_of)] = Outcome.FAILED
     task: Name | None = None
     trigger: Name | None = None
     group: Group | None = None
@@ -224,7 +236,7 @@ class Cancellation(Request):
 
 
 class Emission(Request):
-    payload: Mapping = Field(default_factory=dict)
+    payload: Payload = Field(default_factory=dict)
 
 
 class ParentBody(BaseModel, extra="forbid"):
@@ -245,7 +257,7 @@ class TriggerBody(Request):
     on_failure: Task | None = None
     args: Annotated[list[Any], AfterValidator(_unmasked)] = Field(default_factory=list)
     kwargs: Mapping = Field(default_factory=dict)
-    options: Mapping = Field(default_factory=dict)
+    options: Annotated[Mapping, _checked_by(check_options)] = Field(default_factory=dict)
     schedule: Annotated[Any, _optional(read_schedule)] = None
     tz: Zone | None = None
     version: str | None = None
@@ -256,7 +268,7 @@ class TriggerBody(Request):
     after: Annotated[Name | list[Name | ParentBody] | None, Field(union_mode="left_to_right")] = None
     after_group: Group | None = None
     after_kind: Literal["trigger", "job", "batch", "join"] | None = None
-    payload: Mapping = Field(default_factory=dict)
+    payload: Payload = Field(default_factory=dict)
 
     @classmethod
     def field_names(cls) -> Collection[str]:

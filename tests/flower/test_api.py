@@ -120,15 +120,39 @@ def test_cursors_walk_each_listing_once(flower, chains):
                 ("after", "nobody"),
                 ("name", "other"),
                 ("colour", "red"),
+                ("options", {"countdown": "x"}),
+                ("task", {"task": "shop.ok", "options": {"expires": "soon"}}),
             )
         ),
         ("POST", "triggers/bad/t/backfill", {"start": "2020-01-02T00:00Z"}, "end"),
         ("POST", "triggers/bad/t/backfill", {"start": "2020-01-02T00:00Z", "end": "2020-01-01T00:00Z"}, "end"),
+        ("POST", "triggers/bad/t/backfill", {"start": "2020-01-02T00:00Z", "end": "2999-01-01T00:00Z"}, "end"),
+        ("POST", "triggers/bad/t/backfill", {"start": "1960-01-02T00:00Z", "end": "2020-01-01T00:00Z"}, "start"),
+        ("POST", "events/bad", {"payload": {"text": "x" * 2**20}}, "payload"),
+        ("POST", "runs/x/retry", {"terminate": True}, "terminate"),
         ("POST", "jobs/x/cancel", {"terminate": "perhaps"}, "terminate"),
     ],
 )
 def test_bad_input_is_refused_naming_the_field(flower, chains, method, path, body, field):
     assert flower.api(method, path, body, 400)["field"] == field
+    assert list(chains.triggers(group="bad")) == []
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"after": "nobody"},
+        {"on": "failure"},
+        {"calendar": "unknown"},
+        {"options": {"task_id": "mine"}},
+        {"schedule": 60, "wait_for": "paid"},
+        {"schedule": 60, "end_at": "2020-01-01T00:00Z"},
+        {"schedule": 60, "options": {"countdown": "x"}},
+    ],
+)
+def test_post_refuses_a_bad_trigger_as_put_does(flower, chains, fields):
+    body = {"name": "t", "group": "bad", "task": "shop.ok", **fields}
+    assert flower.api("POST", "triggers", body, 400) == flower.api("PUT", "triggers/bad/t", body, 400)
     assert list(chains.triggers(group="bad")) == []
 
 
