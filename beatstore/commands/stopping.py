@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from beatstore.commands import backfilling
+from beatstore.commands import backfilling, declarations
 from beatstore.db.transaction import Tx
 from beatstore.engine import cancelling, endings, firing, history, links, lookup
 from beatstore.engine.agenda import Cancellation
@@ -31,6 +31,14 @@ def remove(tx: Tx, doomed: Sequence[TriggerRow]) -> None:
                 waits = row.state == FiringState.BLOCKED and not trigger.recurring  # so it is listed as not yet run
                 if (orphan or waits) and (locked := tx.get(FiringRow, row.id, "lock")) and locked.queued:
                     endings.end_firing(settlement, locked, None, Ending(Outcome.CANCELLED, "Its trigger was removed."))
+
+
+def remove_one(tx: Tx, ref: lookup.Ref) -> bool:
+    """Remove a trigger, so that a file which it was loaded from can store it again. Returns whether there was one."""
+    if trigger := lookup.find(tx, ref):
+        declarations.forget(tx, trigger.key, only_loaded=True)
+        remove(tx, [trigger])
+    return trigger is not None
 
 
 def cancel(tx: Tx, id: str, terminate: bool) -> bool:

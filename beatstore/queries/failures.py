@@ -27,10 +27,6 @@ def outcomes_of(asked: Outcome) -> tuple[Outcome, ...]:
     return (Outcome.FAILED, Outcome.LOST) if asked == Outcome.FAILED else (asked,)
 
 
-def last_position(tx: Tx) -> int:
-    return int(tx.value("SELECT MAX(seq) FROM {history}") or 0)
-
-
 def matching(tx: Tx, match: Match, outcome: Outcome, after: int, last: int, limit: int) -> list[tuple[int, str]]:
     """The positions in history and the ids of those that can be retried, oldest first."""
     conditions = ["t.seq > :after AND t.seq <= :last", _UNMENDED, "t.message IS NOT NULL"]

@@ -119,6 +119,14 @@ def history(
     return _newest(tx, RecordRow, limit, before, {"id": None, "name": "grp"}.get(str(index), index), filters, bounds)
 
 
+def last_record(tx: Tx, trigger: Key | None = None, task: str | None = None) -> RecordRow | None:
+    return next(iter(history(tx, 1, trigger=trigger, task=task)), None)
+
+
+def last_position(tx: Tx) -> int:
+    return int(tx.value("SELECT MAX(seq) FROM {history}") or 0)
+
+
 def _newest(
     tx: Tx,
     kind: type[R],

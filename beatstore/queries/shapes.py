@@ -7,7 +7,7 @@ from typing import NamedTuple
 from beatstore.db.transaction import Tx
 from beatstore.model import Outcome
 from beatstore.model.rows import FiringRow, RecordRow, TriggerRow
-from beatstore.queries.listings import show_blocked
+from beatstore.queries.listings import last_position, show_blocked
 
 Step = TriggerRow | FiringRow | RecordRow
 
@@ -84,7 +84,7 @@ class Hour(NamedTuple):
 
 def hours(tx: Tx, starts: Sequence[int], most: int) -> tuple[list[Hour], bool]:
     """The tasks that ended in each period, among the newest `most` records, and whether that is all of them."""
-    first = int(tx.value("SELECT MAX(seq) FROM {history}") or 0) - most
+    first = last_position(tx) - most
     which = " ".join(f"WHEN finished_at >= {start} THEN {place}" for place, start in reversed([*enumerate(starts)]))
     late = "CASE WHEN retry_of IS NULL THEN started_at - scheduled_at END"
     found = tx.rows(

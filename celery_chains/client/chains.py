@@ -12,30 +12,21 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from beatstore.commands import (
-    backfilling,
-    declarations,
-    pausing,
-    retrying,
-    starting,
-    stopping,
-    triggers,
-    unique,
-    updating,
-)
+from beatstore.commands import backfilling, pausing, retrying, starting, stopping, triggers, unique, updating
 from beatstore.commands.loading import Loaded
 from beatstore.db.transaction import Tx
-from beatstore.engine import history, links, lookup, waiting
-from beatstore.model import Key, Outcome, State, micros, new_id
+from beatstore.engine import links, lookup, waiting
+from beatstore.model import Key, Outcome, micros, new_id
 from beatstore.model.errors import InvalidSchedule, InvalidTrigger, NotFound
 from beatstore.model.rows import BatchRow
-from beatstore.queries import failures, limits, listings, runs
+from beatstore.queries import limits, listings
 from beatstore.schedules import Calendar
 from celery_chains.broker.recording import Recorder
 from celery_chains.client import definitions, handles, hooks, joining, schedule_files
 from celery_chains.client.fields import JobFields, LinkFields, UpdateFields
-from celery_chains.client.handles import Batch, Job
+from celery_chains.client.handles import Batch, Job, Ref, as_ref
 from celery_chains.client.limits import Limit, LimitInfo, as_limits
+from celery_chains.client.listing import Listings
 from celery_chains.client.scopes import Scope
 from celery_chains.client.trigger import Trigger
 from celery_chains.client.trigger_info import TriggerInfo
@@ -47,31 +38,17 @@ from celery_chains.core.runs import Run
 from celery_chains.core.runs import require as require_run
 from celery_chains.core.runtime import runtime_of
 from celery_chains.core.schedules import app_zone
-from celery_chains.core.views import Firing, MisfireRecord, Record
 
 if TYPE_CHECKING:
     from celery import Celery
 
 T = TypeVar("T")
 Veto = TypeVar("Veto", bound=Callable[[Context], object])
-Ref = Key | Job | str
 
 MAX_BATCH = 250_000
-_PAGE = 500
 
 
-def _ref(given: Ref) -> lookup.Ref:
-    return given.id if isinstance(given, Job) else as_key(given)
-
-
-def _period(since: datetime | None, until: datetime | None) -> tuple[int | None, int | None]:
-    return (
-        None if since is None else micros(as_instant(since, "since")),
-        None if until is None else micros(as_instant(until, "until")),
-    )
-
-
-class Chains:
+class Chains(Listings):
     """The client of an app's store. Making one opens nothing, and makes the app's workers report to the store."""
 
     def __init__(self, app: Celery[Any]) -> None:
@@ -171,111 +148,28 @@ class Chains:
         return self._scope.run(lambda tx: links.remove(tx, above, below))
 
     def get(self, key_or_job: Ref) -> TriggerInfo | None:
-        ref = _ref(key_or_job)
+        ref = as_ref(key_or_job)
         rows = self._scope.read(
             lambda tx: listings.show_blocked(tx, [row] if (row := lookup.find(tx, ref, "")) else [])
         )
         return TriggerInfo.of(rows[0], self._scope) if rows else None
 
-    def _pages(self, page: Callable[[Tx, Any], list[T]]) -> Iterator[T]:
-        last = None
-        while True:
-            rows = self._scope.read(lambda tx: page(tx, last))  # noqa: B023
-            yield from rows
-            if len(rows) < _PAGE:
-                return
-            last = rows[-1]
-
-    def triggers(
-        self, state: State | str | None = None, group: str | None = None, task: Any = None
-    ) -> Iterator[TriggerInfo]:
-        """The stored triggers, in the order of their keys."""
-        filters = (
-            None if state is None else State(state),
-            None if group is None else as_group(group),
-            None if task is None else Call.of(task, {}).name,
-        )
-        rows = self._pages(lambda tx, last: listings.triggers(tx, _PAGE, last and last.key, *filters))
-        return (TriggerInfo.of(row, self._scope) for row in rows)
-
-    def history(
-        self,
-        trigger: Ref | None = None,
-        task: Any = None,
-        outcome: Outcome | str | None = None,
-        batch: Batch | str | None = None,
-        run: Run | str | None = None,
-        group: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-    ) -> Iterator[Record]:
-        """The records of firings that have ended, newest first. The period is that in which they ended."""
-        filters = (
-            None if trigger is None else _ref(trigger),
-            None if task is None else Call.of(task, {}).name,
-            None if outcome is None else Outcome(outcome),
-            None if batch is None else as_id(batch),
-            None if run is None else as_id(run),
-            None if group is None else as_group(group),
-            *_period(since, until),
-        )
-        rows = self._pages(lambda tx, last: listings.history(tx, _PAGE, last and last.seq, *filters))
-        return (Record.of(row, self._scope.while_it_lasts()) for row in rows)
-
     def get_run(self, id: Job | Batch | str) -> Run:
         """The run of a job, firing or batch."""
         return Run.of(self._scope.read(partial(require_run, id=as_id(id))), self._scope.while_it_lasts())
-
-    def runs(
-        self,
-        trigger: Ref | None = None,
-        outcome: Outcome | str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-    ) -> Iterator[Run]:
-        """Runs by their slots, newest first, unfinished ones too. Both ends of the period are included."""
-        filters = (
-            None if trigger is None else _ref(trigger),
-            None if outcome is None else Outcome(outcome),
-            *_period(since, until),
-        )
-        rows = self._pages(lambda tx, last: runs.newest(tx, _PAGE, last and (last.scheduled_at, last.id), *filters))
-        return (Run.of(row, self._scope.while_it_lasts()) for row in rows)
-
-    def misfires(self, trigger: Ref | None = None) -> Iterator[MisfireRecord]:
-        """The slots that were missed or skipped, newest first."""
-        key = None if trigger is None else self._key_of(trigger)
-        return map(MisfireRecord.of, self._pages(lambda tx, last: listings.misfires(tx, _PAGE, last and last.seq, key)))
-
-    def _key_of(self, given: Ref) -> Key:
-        if not isinstance(given, Job):
-            return as_key(given)
-        id = given.id
-        row = self._scope.read(lambda tx: lookup.find(tx, id, "") or history.latest(tx, id))
-        return (row.key if row else None) or Key(id)
-
-    def batches(self) -> Iterator[Batch]:
-        """The batches, newest first."""
-        rows = self._pages(lambda tx, last: listings.batches(tx, _PAGE, last and last.id))
-        return (Batch(row.id, self._scope, row) for row in rows)
-
-    def running(self, include_queued: bool = False) -> Iterator[Firing]:
-        """The firings that a worker is running; with `include_queued`, all that have no outcome yet."""
-        rows = self._pages(lambda tx, last: listings.firings(tx, _PAGE, last.id if last else "", not include_queued))
-        return map(Firing.of, rows)
 
     def update(self, key: Ref, **fields: Unpack[UpdateFields]) -> None:
         """Change some fields of a trigger. A changed schedule counts from now."""
 
         def change(tx: Tx) -> None:
-            old = lookup.require(tx, _ref(key))
+            old = lookup.require(tx, as_ref(key))
             updating.update(tx, old, *definitions.updated_row(self._runtime, old, fields))
 
         self._scope.run(change)
 
     def pause(self, key: Ref, reason: str | None = None) -> bool:
         why = checked_name(reason, "A reason") if reason else None
-        return self._scope.run(lambda tx: pausing.pause(tx, _ref(key), why))
+        return self._scope.run(lambda tx: pausing.pause(tx, as_ref(key), why))
 
     def pause_all(self, reason: str | None = None) -> bool:
         """Stop every node from firing, sending or starting anything. What is running finishes."""
@@ -287,7 +181,7 @@ class Chains:
         return self._scope.run(pausing.resume_all)
 
     def resume(self, key: Ref) -> bool:
-        return self._scope.run(lambda tx: pausing.resume(tx, _ref(key)))
+        return self._scope.run(lambda tx: pausing.resume(tx, as_ref(key)))
 
     def pause_group(self, group: str) -> bool:
         return self._scope.run(lambda tx: pausing.pause_group(tx, as_group(group)))
@@ -297,22 +191,15 @@ class Chains:
 
     def remove(self, key: Ref) -> bool:
         """Remove a trigger, and return whether there was one. A firing of it that is unfinished carries on."""
-
-        def remove(tx: Tx) -> bool:
-            if trigger := lookup.find(tx, _ref(key)):
-                declarations.forget(tx, trigger.key, only_loaded=True)
-                stopping.remove(tx, [trigger])
-            return trigger is not None
-
-        return self._scope.run(remove)
+        return self._scope.run(lambda tx: stopping.remove_one(tx, as_ref(key)))
 
     def reset(self, key: Ref) -> bool:
         """Take a trigger out of `error`. Returns False if it was not parked."""
-        return self._scope.run(lambda tx: starting.reset(tx, _ref(key)))
+        return self._scope.run(lambda tx: starting.reset(tx, as_ref(key)))
 
     def fire_now(self, key: Ref) -> str | None:
         """One extra firing. Returns its id, or None if the overlap policy dropped it or it must wait its turn."""
-        return self._scope.run(lambda tx: starting.fire_now(tx, _ref(key)))
+        return self._scope.run(lambda tx: starting.fire_now(tx, as_ref(key)))
 
     def backfill(
         self, key: Ref, start: datetime | str, end: datetime | str, *, again: bool = False, dry_run: bool = False
@@ -326,7 +213,7 @@ class Chains:
         def backfill(tx: Tx) -> int:
             if fault := backfilling.fault_of_period(first, last, tx.now):
                 raise InvalidTrigger(fault[1])
-            return backfilling.backfill(tx, _ref(key), first, last + micros(precision_of(end)) - 1, again, dry_run)
+            return backfilling.backfill(tx, as_ref(key), first, last + micros(precision_of(end)) - 1, again, dry_run)
 
         return self._scope.run(backfill)
 
@@ -372,22 +259,8 @@ class Chains:
 
         `failed` includes `lost`. Each is retried in a transaction of its own, so it is safe to interrupt or repeat.
         """
-        match = failures.Match(
-            Outcome(outcome),
-            None if task is None else Call.of(task, {}).name,
-            None if trigger is None else _ref(trigger),
-            None if group is None else as_group(group),
-            *_period(since, until),
-        )
-        last, count = self._scope.read(failures.last_position), 0
-
-        def page(each: Outcome, tx: Tx, before: tuple[int, str] | None) -> list[tuple[int, str]]:
-            return failures.matching(tx, match, each, before[0] if before else 0, last, _PAGE)
-
-        for each in failures.outcomes_of(match.outcome):
-            for _, id in self._pages(partial(page, each)):
-                count += dry_run or self._scope.run(partial(retrying.retry_once, id=id))
-        return count
+        ids = self._to_retry(outcome, task, trigger, group, since, until)
+        return sum(1 for id in ids if dry_run or self._scope.run(partial(retrying.retry_once, id=id)))
 
     def set_calendar(self, name: str, calendar: Calendar) -> None:
         """Store or change a calendar. The triggers that name it move at once."""

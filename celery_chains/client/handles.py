@@ -12,7 +12,8 @@ from typing import Any, TypeVar, Unpack
 
 from beatstore.commands import retrying, starting, stopping, triggers, unique
 from beatstore.db.transaction import Tx
-from beatstore.model import Outcome, instant, instant_or_none
+from beatstore.engine import lookup
+from beatstore.model import Key, Outcome, instant, instant_or_none
 from beatstore.model.errors import InvalidTrigger, NotFound
 from beatstore.model.rows import BatchRow
 from beatstore.model.states import ParentKind
@@ -21,6 +22,7 @@ from celery_chains.client import definitions, uniqueness
 from celery_chains.client.fields import ContinuationFields, ParentHandle
 from celery_chains.client.scopes import Scope
 from celery_chains.core import codec
+from celery_chains.core.checks import as_key
 from celery_chains.core.views import Progress, Record, members
 
 T = TypeVar("T")
@@ -166,6 +168,14 @@ class Batch(_Handle):
     def _finished(self, tx: Tx) -> BatchRow | None:
         row = self._read(tx) if self.missing else tx.get(BatchRow, self.id)
         return None if row is None or row.pending else row
+
+
+#: What callers name a trigger by.
+Ref = Key | Job | str
+
+
+def as_ref(given: Ref) -> lookup.Ref:
+    return given.id if isinstance(given, Job) else as_key(given)
 
 
 def payload_text(payload: Mapping[str, Any] | None) -> str:

@@ -84,7 +84,7 @@ def test_a_batch_whose_last_members_are_parked_is_a_failed_run(shop):
 
 
 def test_runs_are_listed_by_their_slots_lone_and_unfinished_ones_too(shop, monkeypatch):
-    monkeypatch.setattr("celery_chains.client.chains._PAGE", 2)
+    monkeypatch.setattr("celery_chains.client.listing._PAGE", 2)
     sim, chains = shop.start()
     chains.schedule(Trigger("lone", shop.bad, schedule=10), Trigger("canvas", shop.ok.s() | shop.ok.s(), schedule=15))
     later, late_child = chains.enqueue(shop.ok, delay=100), chains.enqueue(shop.ok, delay=1)
