@@ -101,7 +101,7 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
             parent_id=name, root_id=name, batch_id=uuid, batch_index=number, exclusive_name=name, app=name,
             send_at=big, sent_at=big, overdue_at=big, expires_at=big, queue=name, token=uuid, node=uuid,
             started_at=big, claimed_at=big, reason=text, sender=name, run_id=name, leases=number,
-            is_step=flag, canvas=word, next_step=number, progress=text, retry_of=name,
+            is_step=flag, canvas=word, next_step=number, progress=text, retry_of=name, copy_of=big,
             exclusive_id=key, limits=text, limits_at=big, turn=big, holds=number, line=digest, backfill=flag,
         ),
     )

@@ -22,7 +22,7 @@ _CLAIM = (
     "started_at = COALESCE(started_at, {now}), claimed_at = {now}, "
     # The store may have no message to send again for a plain run, whatever the task that replaced it allows.
     "recover = (recover OR :recover AND (trigger_id IS NOT NULL OR next_message IS NOT NULL)), "
-    "send_at = NULL, overdue_at = NULL, expires_at = NULL "
+    "send_at = NULL, copy_of = NULL, overdue_at = NULL, expires_at = NULL "
     # Our own token may be there already, if the connection broke after an earlier try had committed.
     f"WHERE id = :id AND (attempt = :attempt AND "
     f"({Transition.CLAIM.sql_condition} AND NOT EXISTS ({ALL_PAUSED}) OR token = :token) "
@@ -143,4 +143,4 @@ def _take(tx: Tx, firing: FiringRow, run: PlainRun, by: Claimant) -> None:
     firing.token, firing.node, firing.recover = by.token, by.node, by.recover
     firing.message, firing.next_message, firing.retries = run.message, run.next_message, run.retries
     firing.started_at, firing.claimed_at = firing.started_at or tx.now - run.age, tx.now
-    firing.send_at = firing.overdue_at = firing.expires_at = firing.line = None
+    firing.send_at = firing.copy_of = firing.overdue_at = firing.expires_at = firing.line = None

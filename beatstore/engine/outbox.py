@@ -61,6 +61,12 @@ def queue(work: Agenda, firing: FiringRow, due: int) -> None:
     tx.save(firing)
 
 
+def note_unaccounted(firing: FiringRow) -> None:
+    """Note that nobody knows what became of the firing's message, if it has had one. The next is then a copy."""
+    if firing.tracked:
+        firing.copy_of = firing.copy_of or firing.sent_at
+
+
 def give_back(work: Agenda, firing: FiringRow) -> None:
     """Return the places of an attempt that is over. Its own row says whether it has any, so none comes twice."""
     if firing.holds:
@@ -85,6 +91,7 @@ def take(work: Agenda, ids: Sequence[str]) -> list[str]:
             if firing.canvas:
                 work.canvases = work.canvases or [firing]  # a page of steps is enough for one transaction
             elif tx.can_send and tx.can_send(firing):
+                note_unaccounted(firing)
                 queue(work, firing, tx.now)
             else:
                 foreign.append(firing.id)

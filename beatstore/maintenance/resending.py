@@ -137,17 +137,19 @@ def resend(tx: Tx, ids: Collection[str], lane: Lane, served: Served | None) -> i
 
     One that a worker which does not report may have run is lost instead. Returns how many were resent or lost.
     """
-    seen, done = sightings.on_queues(tx, lane.app, [lane.queue]), 0
+    seen, done = sightings.on_queue(tx, lane.app, lane.queue), 0
     if not (seen or served) or outbox.is_all_paused(tx):
         return 0
     for id in sorted(ids):
         firing, trigger = lookup.firing_and_trigger(tx, id)
         if firing is None or firing.overdue_at is None or firing.overdue_at > tx.now:
             continue
-        if sightings.end_if_taken(tx, firing, trigger, seen):
+        if seen and seen.may_have_taken(firing.copy_of or firing.sent_at or 0):
+            sightings.end_as_lost(tx, firing, trigger, seen)
             done += 1
         elif served and served(firing):
             firing.resends += 1
+            outbox.note_unaccounted(firing)
             with Settlement(tx) as settlement:
                 outbox.queue(settlement, firing, tx.now)
             tx.emit(EventKind.RESENT, firing)

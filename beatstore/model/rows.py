@@ -225,6 +225,7 @@ class FiringRow(Row):
     leases: int | None = None  # how often a node has taken it for sending
     send_at: int | None = None  # when any node may send it
     sent_at: int | None = None  # while it is pending: when a node took it for sending, and so may have sent it
+    copy_of: int | None = None  # when its first message was sent, once that is unaccounted for and others follow it
     overdue_at: int | None = None  # while it is sent: from when its message may be taken for lost
     expires_at: int | None = None
     queue: str | None = None

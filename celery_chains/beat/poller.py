@@ -22,7 +22,6 @@ from celery_chains.client import declared
 from celery_chains.core import codec, tracing
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
-from celery_chains.node.resender import Resender
 
 BATCH = 500  # triggers fired in one transaction
 _LOOK_AHEAD = 40 * BATCH  # due ids read at once: ranking them costs as much as there are due
@@ -42,7 +41,6 @@ class Poller:
         self._triggers: deque[str] = deque()
         self._firings: deque[str] = deque()
         self._blocked = Blocked()
-        self._resender = Resender(dispatcher, watches=False)
         self._fresh_until = 0.0
         self._progress = False
         dispatcher.can_send, dispatcher.send = self._can_send, self._send
@@ -76,7 +74,7 @@ class Poller:
                 return max(wait, 0.001)
         if self._firings:
             ids = _take(self._firings)
-            self.foreign.update(self._resender.send_due(ids))
+            self.foreign.update(self.dispatcher.send_due(ids))
         if self._triggers:
             self._fire()
         if self._triggers or self._firings:

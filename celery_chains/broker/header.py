@@ -27,6 +27,7 @@ class FiringHeader(NamedTuple):
     follows: str | None = None  # the id of the firing, if its last attempt sent this and the store did not
     recover: bool = False  # its trigger asks for a new attempt if this one dies
     app: str | None = None  # whose node sent it, and so whose broker it went through
+    copy_of: int | None = None  # when the attempt's first message was sent, if nobody knows what became of that
 
     def to_json(self) -> str:
         return _text(self)

@@ -20,11 +20,11 @@ from kombu.exceptions import EncodeError, OperationalError, SerializerNotInstall
 
 from beatstore.db.transaction import chunks
 from beatstore.engine.history import Ending
-from beatstore.engine.outbox import LEASE, Receipt
+from beatstore.engine.outbox import LEASE, Receipt, note_unaccounted
 from beatstore.model import SECOND, Outcome
 from beatstore.model.rows import FiringRow
 from beatstore.model.text import error_text
-from celery_chains.broker import consumers
+from celery_chains.broker import consumers, copies
 from celery_chains.broker.header import HEADER, FiringHeader
 from celery_chains.compat import apps, task_locks, transports
 from celery_chains.core.events import log
@@ -73,9 +73,8 @@ def add_header(
         database, again = _sending.runtime.database, firing.sends > firing.attempt
         taken_at = (firing.send_at or LEASE) - LEASE
         sending = firing.attempt, firing.sends, queue, priority, taken_at, again
-        headers[HEADER] = FiringHeader(
-            database.open(), database.label, *sending, recover=bool(firing.recover), app=_sending.runtime.name
-        ).to_json()
+        more = bool(firing.recover), _sending.runtime.name, firing.copy_of
+        headers[HEADER] = FiringHeader(database.open(), database.label, *sending, None, *more).to_json()
 
 
 def _queue_name(runtime: Runtime, exchange: str, routing_key: str, declared: Sequence[Any] | None) -> str:
@@ -168,8 +167,10 @@ class Publisher:
         It stops at the monotonic time `until`, when other nodes are about to take over what is left.
         """
         published = add_to or Published()
-        if time.monotonic() > until:  # no gate would drop the copy of an untracked one
+        if time.monotonic() > until:  # another node may have sent them, and no gate would drop an untracked copy
             firings = [firing for firing in firings if firing.tracked]
+            for firing in firings:
+                note_unaccounted(firing)
         try:
             with self.producer() as producer:
                 size = _BATCH if len(firings) > 1 and producer.can_batch else 1
@@ -244,7 +245,7 @@ class Publisher:
             # Nobody here will read the result, and the backend may be down.
             apps.skip_result_subscription(self.runtime.app.backend, lambda: _sending.firing is not None)
             with task_locks.not_asked(None if firing.leases == 1 and not firing.started_at else task):
-                send(firing, producer)
+                send(firing, copies.Masking(producer, firing.id) if firing.copy_of else producer)
         except transports.Refused as refusal:
             return str(refusal)
         except Exception as error:
@@ -260,6 +261,7 @@ class Publisher:
             _sending.firing = None
             if _sending.receipt:  # the task's lock is taken, and a second try must not be refused for it
                 firing.leases = (firing.leases or 0) + 1
+                note_unaccounted(firing)
         if _sending.receipt is None and task_locks.declined(task, None):
             return _DECLINED
         if _sending.receipt is None and firing.tracked:

@@ -5,11 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from beatstore.db.transaction import Tx
 from beatstore.maintenance import nodes, resending, sightings
 from beatstore.maintenance.resending import Lane
 from beatstore.model import micros
 from beatstore.model.rows import NO_ARGUMENTS, FiringRow
 from celery_chains.broker import routing
+from celery_chains.broker.header import FiringHeader
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
 
@@ -31,6 +33,8 @@ class Resender:
         self._evidence: dict[tuple[str, int], tuple[int, int]] = {}
         #: When the last look for workers began, and when the present round did.
         self._asked_at = self._round_began = -math.inf
+        #: By lane: when the last copy was sent whose arrival was followed by a look.
+        self._looked_past: dict[tuple[str, str | None, int], int] = {}
         self._blocked = Blocked()
 
     def resend(self) -> Iterator[None]:
@@ -71,28 +75,24 @@ class Resender:
                     self._blocked.work_around(ids, resend)
                     yield
 
-    def send_due(self, ids: Sequence[str]) -> list[str]:
-        """`Dispatcher.send_due`, less what an earlier sender may have given to a worker that does not report."""
-        dispatcher = self.dispatcher
-        dispatcher.mark_sent()
-        if not dispatcher.publisher.backing_off and (found := dispatcher.read(partial(sightings.unmarked, ids=ids))):
-            try:  # what the broker keeps turning down must not cost a look each time
-                first_time = any((firing.leases or 0) <= 1 + firing.resends + firing.attempt for firing in found)
-                self._look_for_workers(time.monotonic() - (1 if first_time else self._watch_every))
-            except Exception:
-                if dispatcher.publisher.backing_off:  # the publisher has logged it
-                    return []
-                raise
-            held = self._blocked.work_around([firing.id for firing in found], self._end_unmarked)
-            ids = [id for id in ids if id not in held]
-        return dispatcher.send_due(ids)
+    def may_have_run(self, header: FiringHeader) -> bool:
+        """For a copy that has just arrived: whether a worker that does not report may have had the first message.
 
-    def _end_unmarked(self, ids: Sequence[str], lock_wait: float) -> None:
-        def likely_queues(firing: FiringRow) -> tuple[str, ...]:
-            queue = self._queue_now(firing)
-            return (queue,) if queue else (self.dispatcher.runtime.app.conf.task_default_queue, "")
+        Such a worker may have come after the sender's look, and taken it from a backlog. All that was sent before the
+        copy has left the broker by now, so one more look serves for all of their copies.
+        """
+        app, sent_at = header.app or self.app, header.copy_of or 0
+        lane = app, header.queue, header.priority
 
-        self.dispatcher.run(lambda tx: sightings.end_unmarked(tx, self.app, ids, likely_queues), lock_wait)
+        def was_seen(tx: Tx) -> bool:
+            seen = sightings.on_queue(tx, app, header.queue or "")
+            return seen is not None and seen.may_have_taken(sent_at)
+
+        if (known := self.dispatcher.read(was_seen)) or sent_at <= self._looked_past.get(lane, 0):
+            return known
+        self._note_workers(app)
+        self._looked_past[lane] = header.taken_at
+        return self.dispatcher.read(was_seen)
 
     def _queue_now(self, firing: FiringRow) -> str | None:
         message = firing.next_message or firing.message or NO_ARGUMENTS
@@ -117,6 +117,10 @@ class Resender:
 
     def _look_for_workers(self, unless_since: float) -> None:
         if self._asked_at < unless_since:
-            began, found = time.monotonic(), self.dispatcher.publisher.workers_not_reporting()
-            self.dispatcher.run(lambda tx: sightings.note(tx, self.app, found))
+            began = time.monotonic()
+            self._note_workers(self.app)
             self._asked_at = began
+
+    def _note_workers(self, app: str) -> None:
+        found = self.dispatcher.publisher.workers_not_reporting()
+        self.dispatcher.run(lambda tx: sightings.note(tx, app, found))

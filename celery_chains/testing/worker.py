@@ -13,6 +13,7 @@ from beatstore.maintenance import recovery
 from beatstore.model import Outcome, micros, new_id
 from beatstore.model.rows import FiringRow
 from beatstore.model.states import Cancel
+from celery_chains.broker import copies
 from celery_chains.broker.header import HEADER
 from celery_chains.client import limits
 from celery_chains.compat import tasks
@@ -58,6 +59,7 @@ class InlineWorker:
         self.running: list[_TimedAttempt] = []
 
     def receive(self, request: dict[str, Any]) -> None:
+        copies.unmask(request)
         id, name, task = request["id"], request["task"], self.runtime.tasks.get(request["task"])
         linked, limited = self.dispatcher.read(links.linked_tasks), bool(limits.of_task(task))
         delivery = deliveries.of_message(self.worker_info, id, name, request, linked, limited)

@@ -17,9 +17,10 @@ from beatstore.engine import claims
 from beatstore.engine.completions import ReportKind
 from beatstore.engine.history import Ending
 from beatstore.maintenance import recovery
-from beatstore.model import Outcome
+from beatstore.model import Outcome, new_id
 from beatstore.model.errors import ChainsError
 from beatstore.model.text import error_text
+from celery_chains.broker import copies
 from celery_chains.broker.header import DELIVERY, HEADER, FiringHeader
 from celery_chains.client import limits
 from celery_chains.compat import transports, workers
@@ -152,6 +153,7 @@ class Receiver:
                 if not (limited or name in node.linked or waits or headers.get("stamps") or DELIVERY in headers):
                     return untouched(message, body, ack, reject, callbacks)
             elif header := FiringHeader.from_json(headers[HEADER]):
+                copies.unmask(headers)
                 if header.store == node.runtime.database.identity:
                     node.note_received(header)  # also of a copy, which may be a probe
                 if self._turns_away(message, header):
@@ -182,11 +184,26 @@ class Receiver:
         id, task = _id_of(message), message.headers.get("task")
         if is_foreign(self.node.dispatcher, header, task, id):
             return True
-        suspect = header.again or (message.delivery_info or {}).get("redelivered") or workers.has_request(id)
-        if suspect and not self.is_wanted(id, header):
+        redelivered = (message.delivery_info or {}).get("redelivered")
+        if (header.again or header.copy_of or redelivered or workers.has_request(id)) and not self.is_wanted(
+            id, header
+        ):
             log(logging.INFO, f"Dropped a message of {task}[{id}]: another delivery has had this attempt.")
             return True
-        return False
+        return header.copy_of is not None and self._might_repeat(message, header)
+
+    def _might_repeat(self, message: Any, header: FiringHeader) -> bool:
+        """Whether a copy must not run, since the first message may have run unclaimed. The store then decides."""
+        id, task = _id_of(message), message.headers.get("task")
+        try:
+            if ran := self.node.upkeep.resender.may_have_run(header):
+                log(logging.WARNING, f"Dropped a copy of {task}[{id}]: a worker that does not report may have run it.")
+            return ran
+        except Exception as error:  # of the store or of the broker
+            postponed = Ending(Outcome.LOST, f"Its worker could not check a copy, and put it back: {error_text(error)}")
+            delivery = Delivery(self.node.worker_info, new_id(), header, plain=False, step_of=None)
+            self.node.submit(delivery.report(ReportKind.NOT_STARTED, id, postponed))
+            return True
 
     def is_wanted(self, id: str, header: FiringHeader) -> bool:
         """Whether the attempt can still be claimed. True if the store cannot tell, since the gate will check again."""
@@ -216,6 +233,7 @@ class Receiver:
             self.report(delivery, sender, vars(request), ReportKind.REVOKED, Ending(Outcome.CANCELLED, reason))
 
     def on_unknown(self, message: Any, name: str, **_: Any) -> None:
+        copies.unmask(message.headers or {})
         self.refuse(message, deliveries.unknown_task(name))
 
     def refuse(self, message: Any, reason: str) -> None:

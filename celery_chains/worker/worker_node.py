@@ -126,7 +126,7 @@ class WorkerNode(Node):
         due = self.dispatcher.read(lambda tx: polling.due(tx, self.row.app, 0, _STEP + len(self._foreign), False))
         self._foreign.intersection_update(due.firings)
         if ours := [id for id in due.firings if id not in self._foreign]:
-            self._foreign.update(self.upkeep.resender.send_due(ours))
+            self._foreign.update(self.dispatcher.send_due(ours))
             if len(ours) >= _STEP and not self.dispatcher.publisher.backing_off:
                 self.wake()
 

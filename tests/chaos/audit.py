@@ -21,7 +21,6 @@ UNMOVED = "firings that did not move on in time"
 CALLED_LOST = "finished attempts called lost"
 UNREPORTED_TWICE = "attempts run twice, once unreported"
 NOT_REFUSED = "refused jobs that did not end with the reason"
-_LOOK = 1.5  # seconds
 FIGURES = (
     *(LOST, SLOTS_TWICE, ATTEMPTS_TWICE, TWICE_OR_NEVER, WRONGLY, STUCK, OVERLAPS, OVER_LIMIT),
     *(UNMOVED, CALLED_LOST, UNREPORTED_TWICE, NOT_REFUSED),
@@ -302,20 +301,14 @@ class Audit:
         if self._events["rolled_back"]:
             self.seen["runs on a worker without Chains"] = len(self._events["unreported"])
             self.seen["firings lost in the name of such a worker"] = len(self._rollbacks.ids)
-        earlier, came, first = set(), {}, {}
-        sent = {each["id"]: each["time"] for each in self._events["message"]}
+        earlier = set()
         for run in self._events["unreported"]:
-            # A look for such workers takes a second, and misses one that comes meanwhile.
-            known_from = min(run["time"], came.setdefault(run["worker"], run["time"]) + _LOOK)
-            known_from = first.setdefault(run["id"], known_from)
             key = run["id"], run["attempt"]
             other = self._attempts.get(key)
             if other and self._promotions.lacked_claim(other):
                 self.seen["runs repeated, as a promoted standby lacked their claim"] += 1
             elif other and self._promotions.lacked_sending(run):
                 self.seen["unreported runs repeated, as a promoted standby lacked their sending"] += 1
-            elif (other or key in earlier) and sent.get(run["id"], float("inf")) < known_from:
-                self.seen["runs repeated by a copy that was sent before a worker without Chains could be seen"] += 1
             elif other or key in earlier:
                 when = f"{other['time'] - run['time']:+.1f} s from then" if other else "before"
                 self.damage[UNREPORTED_TWICE].append(f"attempt {key[1]} of {key[0]} ran on {run['worker']}, and {when}")

@@ -123,18 +123,7 @@ CASES = {
         ONE + ROLLBACK + unreported("a", 2) + promotion(1, 5, sent=["a"]) + run("a", 6, 7),
         [UNREPORTED_TWICE],
     ),
-    "a copy that was sent before it came": (
-        ONE + event("message", 1, id="a") + run("a", 1, 2) + ROLLBACK + unreported("a", 3),
-        [],
-    ),
-    "a copy that was sent afterwards": (
-        ROLLBACK + event("message", 1, id="a") + unreported("a", 2) + event("message", 3, id="a") + unreported("a", 4),
-        [UNREPORTED_TWICE],
-    ),
-    "a copy that was sent when it had long been there": (
-        ROLLBACK + unreported("b", 1) + event("message", 3, id="a") + unreported("a", 4) + unreported("a", 5),
-        [UNREPORTED_TWICE],
-    ),
+    "one that had run before": (ONE + run("a", 1, 2) + ROLLBACK + unreported("a", 3), [UNREPORTED_TWICE]),
     "one that it took twice": (ROLLBACK + unreported("a", 2) + unreported("a", 4), [UNREPORTED_TWICE]),
     "a refusal": (REFUSED + record("a", 1, "not_executed", "inequivalent arg 'x-max-priority'"), []),
     "a refusal without its reason": (REFUSED + record("a", 1, "not_executed"), [NOT_REFUSED]),

@@ -92,12 +92,12 @@ class Shop(Project):
             wait_until(lambda: self.stored_state(job) == self.flower.state_of(job) == state, timeout=30)
         assert (self.stored_state(job), self.flower.state_of(job)) == (state, state), self.flower.types(job)
 
-    def send_copy(self, message, **changed_headers):
+    def send_copy(self, message, queue=None, **changed_headers):
         """Publish a message again, as a broker that delivers at least once may."""
         with self.broker.connect() as connection:
             connection.Producer().publish(
                 message.body,
-                routing_key=self.broker.default_queue,
+                routing_key=queue or self.broker.default_queue,
                 headers=message.headers | changed_headers,
                 content_type=message.content_type,
                 content_encoding=message.content_encoding,

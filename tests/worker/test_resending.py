@@ -28,7 +28,7 @@ def test_a_backlog_is_sent_again_only_on_evidence(kind):
         assert (resends(shop), shop.broker.depth()) == (1, 8 + 1)
 
         # The queue is now empty, which is evidence against all but the prefetched.
-        purged = {message.headers["id"] for message in shop.broker.messages()}
+        purged = {message.properties["correlation_id"] for message in shop.broker.messages()}
         wait_until(lambda: shop.broker.depth() == 8)
         shop.release(blocker)
         assert backlog.wait(TIMEOUT).succeeded == 12
@@ -206,7 +206,42 @@ def test_what_such_a_worker_took_from_a_scheduler_that_died_before_its_mark_is_n
         shop.beat()
         record = job.wait(TIMEOUT)
         assert (record.outcome, "rolled@back" in record.reason) == ("lost", True)
-        assert (len(shop.runs(job)), shop.broker.depth()) == (1, 0)
+        assert len(shop.runs(job)) == 1
+
+
+def backlog_with_a_probe(shop):
+    """A job whose message waits in a queue with a copy of it behind, and no node left to look for workers."""
+    shop.worker().wait_ready().kill()  # it still counts as serving the queue
+    scheduler, job = shop.beat(), shop.enqueue("return")
+    wait_until(lambda: shop.broker.depth() == 2)
+    scheduler.stop()
+    return job
+
+
+@pytest.mark.parametrize("kind", ["redis", "rabbitmq"])
+def test_such_a_worker_runs_no_copy_that_waited_in_a_backlog(kind):
+    with new_shop("sqlite", kind) as shop:
+        job = backlog_with_a_probe(shop)
+        old = rolled_back(shop)
+        old.wait_for_log("Discarding revoked task")
+        old.wait_for_log(f"[{job.id}] succeeded")
+        assert (len(shop.runs(job)), f"revoked task: shop.act[{job.id}]" in old.logs()) == (1, False)
+
+
+def test_a_copy_does_not_run_if_such_a_worker_came_after_it_was_sent_and_took_the_first_message():
+    with new_shop() as shop:
+        job = backlog_with_a_probe(shop)
+        first, copy, *_ = shop.broker.messages()
+        shop.read(lambda tx: tx.execute("UPDATE {firings} SET overdue_at = overdue_at * 2"))  # so that no node looks
+        old = rolled_back(shop)
+        shop.send_copy(first)
+        wait_until(lambda: shop.runs(job))
+        shop.send_copy(copy, queue=(beside := shop.broker.queue("beside")))
+        shop.worker(queues=[beside]).wait_for_log("Dropped a copy")
+        old.kill()
+        shop.read(lambda tx: tx.execute("UPDATE {firings} SET overdue_at = 1"))
+        record = job.wait(TIMEOUT)
+        assert (record.outcome, "rolled@back" in record.reason, len(shop.runs(job))) == ("lost", True, 1)
 
 
 def test_nothing_is_sent_again_to_a_queue_whose_reporting_worker_has_gone():
@@ -236,8 +271,9 @@ def test_a_look_for_such_workers_counts_only_if_it_began_after_the_message_was_m
             list(resender.resend()), list(resender.resend())
 
         dispatcher.run(lambda tx: polling.fire_due(tx, [job.id], bool))
-        assert len(shop.broker.messages()) == 1
+        (first,) = shop.broker.messages()
         miss_it()
+        shop.send_copy(first)
         shop.app.control.add_consumer(queue, **only_it)
         wait_until(lambda: shop.runs(job))
         miss_it()

@@ -165,7 +165,7 @@ def upgrade() -> None:
     for table in ("triggers", "firings", "history"):
         add_columns(table, sender=name, run_id=name)
     add_columns("triggers", edits=text)
-    add_columns("firings", leases=number)
+    add_columns("firings", leases=number, copy_of=big)
     op.execute(f"UPDATE {firings} SET leases = 1 WHERE sent_at IS NOT NULL OR started_at IS NOT NULL")
     op.execute(f"UPDATE {firings} SET sent_at = NULL WHERE state = 'pending'")
     _rename_unnamed_entries(prefix)
