@@ -79,6 +79,7 @@ def test_the_alert_rules_and_the_docs_name_only_metrics_that_exist(shop):
     rules = set(
         re.findall(r"chains_\w+", " ".join(re.findall(r"expr: .*", (ROOT / "examples/alerts.yml").read_text())))
     )
-    documented = set(re.findall(r"^\| `(chains_\w+)", (ROOT / "docs/flower.md").read_text(), re.MULTILINE))
+    first_cells = re.findall(r"^\| (`chains_.*?) \|", (ROOT / "docs/flower.md").read_text(), re.MULTILINE)
+    documented = set(re.findall(r"chains_\w+", " ".join(first_cells)))
     assert rules and rules <= exported
     assert documented == {re.sub("_(bucket|count|sum)$", "", name) for name in exported if "_created" not in name}

@@ -3,7 +3,6 @@
 import json
 import re
 from datetime import datetime, timedelta
-from pathlib import Path
 
 import pytest
 
@@ -21,7 +20,7 @@ from celery_chains import (
     RRule,
 )
 from tests.quartz.conftest import JOB, as_json, as_xml, every, trigger, xml_trigger
-from tests.support.needs import ROOT, shared_data
+from tests.support.needs import shared_data
 from tests.support.simulated import T0, at
 
 PARIS = "Europe/Paris"
@@ -366,10 +365,3 @@ def expected_schedule(kind, given):
     interval = timedelta(**{given["unit"].lower() + "s": given["interval"]})
     hours = given["start_time_of_day"], given["end_time_of_day"]
     return DailyInterval(interval, *hours, given["days_of_week"], given["time_zone"] or PARIS, count=count)
-
-
-def test_the_manuals_two_examples_load_and_agree(files):
-    xml, text = re.findall(r"```(?:xml|json)\n(.*?)```", Path(ROOT, "docs/schedule-files.md").read_text(), re.DOTALL)
-    stored = files.load(xml).stored
-    assert len(stored) == 2
-    assert files.load(text).unchanged == stored

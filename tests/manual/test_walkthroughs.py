@@ -1,4 +1,4 @@
-"""The code in the README and the docs runs as it is printed."""
+"""The README and the tutorial, followed as a reader would, with real processes."""
 
 import re
 import shlex
@@ -8,17 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import requests
 
-from tests.support.needs import ROOT
+from tests.manual.pages import runs
 from tests.support.processes import Process
 from tests.support.servers import Redis
 from tests.support.waiting import wait_until
-
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md"), *ROOT.glob("tests/*/*.md")])
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 class Reader:
@@ -54,20 +49,26 @@ def reader(tmp_path):
         yield Reader(tmp_path, cleanup)
 
 
-def test_the_readme(reader):
-    (reader.folder / "shop.py").write_text(blocks("README.md", "python")[0])
-    _install, beat, worker, fire, history = blocks("README.md", "sh")[0].splitlines()
+@runs("README.md", "# shop.py", "chains fire")
+def test_the_readme(reader, code):
+    app, commands = code
+    (reader.folder / "shop.py").write_text(app)
+    _install, beat, worker, fire, history = commands.splitlines()
     reader.start(beat, "fires from")
     reader.start(worker, "ready.")
     reader.run(fire)
     reader.wait_for("shop", 1, "shop.reconcile", "succeeded")
-    assert reader.run(history).count("shop.fetch") == 3
+    assert "shop.import_orders" in reader.run(history)
     assert "Reconciling 42" in (reader.folder / "worker.log").read_text()
 
 
-def test_the_tutorial(reader):
-    app, by_hand, test = blocks("docs/tutorial.md", "python")
-    _install, nodes, first_night, look, repair, _flower, run_test = blocks("docs/tutorial.md", "sh")
+TUTORIALS_FILES = ("def read_sales", "chains.transaction", "Simulation")
+TUTORIALS_COMMANDS = ("nightly beat", "chains fire", "chains show", "chains retry", "nightly flower", "pytest test_")
+
+
+@runs("docs/tutorial.md", *TUTORIALS_FILES, *TUTORIALS_COMMANDS)
+def test_the_tutorial(reader, code):
+    app, by_hand, test, nodes, first_night, look, repair, flower, run_test = code
     for name, text in {"nightly.py": app, "by_hand.py": by_hand, "test_nightly.py": test}.items():
         (reader.folder / name).write_text(text)
     beat, worker = nodes.splitlines()
@@ -84,25 +85,11 @@ def test_the_tutorial(reader):
     reader.wait_for("nightly", 2, "nightly.clean_up", "succeeded")
     assert (reader.folder / "total.txt").read_text() == "42"
 
+    log = reader.start(f"{flower.strip()} --port=0", "Registered tasks").logs()
+    with requests.Session() as session:
+        session.trust_env, session.auth = False, tuple(flower.split("--basic-auth=")[1].strip().split(":"))
+        origin = re.search(r"Visit me at (http://[\d.:]+)", log)[1]
+        assert "FileNotFoundError" in session.get(f"{origin}/chains/history", timeout=30).text
+
     assert reader.run("python by_hand.py").split() == ["succeeded", "84"]
     assert "1 passed" in reader.run(run_test)
-
-
-def test_the_page_on_testing(tmp_path):
-    (tmp_path / "test_page.py").write_text(blocks("docs/testing.md", "python")[0])
-    result = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
-    assert "3 passed" in result.stdout, result.stdout
-
-
-def test_every_link_leads_somewhere():
-    broken = []
-    for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-            path = page.parent / target if target else page
-            if path.exists() and anchor:
-                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                found = anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
-            else:
-                found = path.exists()
-            broken += [] if found else [f"{page.name}: {target}#{anchor}"]
-    assert broken == []
