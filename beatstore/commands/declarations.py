@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from beatstore.commands import edits, triggers
+from beatstore.commands import edits, triggers, updating
 from beatstore.db.sql import copy_of
 from beatstore.db.transaction import Tx
 from beatstore.engine import links, lookup, ownership, timing, trigger_state, values
@@ -74,9 +74,7 @@ def as_declared(row: TriggerRow, source: str, job: Key | None = None, start_in: 
 
 
 def check_tracking(row: TriggerRow) -> None:
-    if not row.tracked and (
-        row.serial or row.recover or row.parent_kind or row.keep_payload or row.watches_runs or row.canvas or row.limits
-    ):
+    if not row.tracked and (row.parent_kind or updating.needs_tracking(row)):
         raise InvalidTrigger(trigger_state.untracked_advice(row.key))
 
 

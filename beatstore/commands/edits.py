@@ -15,7 +15,7 @@ _PARTS = [("args", "packed"), ("kwargs", "packed"), ("options",)]
 
 
 def fields_of(row: TriggerRow) -> dict[str, list[Any]]:
-    """Flags are numbers, as some databases return them."""
+    """The values of each field that an edit can change. Flags are numbers, as some databases return them."""
     message = json.loads(row.message)
     columns = {names[0]: [getattr(row, name) for name in names] for names in _COLUMNS}
     columns = {

@@ -12,7 +12,7 @@ from beatstore.model.states import EntryKind
 
 
 def digests(tx: Tx, app: str) -> dict[str, str]:
-    """By the name of each row that is stored."""
+    """The digest of each row that is stored, by its name."""
     return dict(
         tx.rows("SELECT name, digest FROM {declarations} WHERE app = :app AND source = :rows", app=app, rows=ROWS)
     )
@@ -34,7 +34,7 @@ def names_that_ran(tx: Tx, app: str, limit: int) -> list[str]:
 
 
 def runs_of(tx: Tx, app: str, names: Collection[str]) -> list[RowRunRow]:
-    """Oldest first."""
+    """The runs of these rows that have yet to be written back, oldest first."""
     found = (run for run in tx.find(RowRunRow, "name", names) if run.app == app)
     return sorted(found, key=lambda run: (run.ran_at, run.id))
 

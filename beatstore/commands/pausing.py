@@ -102,7 +102,7 @@ def _keep_overdue(tx: Tx, trigger: TriggerRow, since: int) -> None:
 
 
 def resume_all(tx: Tx) -> bool:
-    """Schedules go on from their next slots, and each timeout and `finish_within` gets back the time of the pause."""
+    """End `pause_all`. Schedules go on from their next slots, and each timeout and `finish_within` is extended."""
     if (since := tx.value("SELECT value FROM {meta} WHERE id = 'paused_at' {lock}")) is None:
         return False
     tx.execute("DELETE FROM {meta} WHERE id IN ('paused_at', 'pause_reason')")

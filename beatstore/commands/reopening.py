@@ -40,7 +40,7 @@ def unpark(work: Agenda, trigger: TriggerRow) -> None:
 
 
 def exclusive_name_around(tx: Tx, step: RecordRow) -> str | None:
-    """That of a canvas around the step which has ended, and so has given it up. Its steps then take it one by one."""
+    """The exclusive name that an ended canvas around the step has given up. Its steps then take it one by one."""
     around: RecordRow | None = step
     while around and around.is_step and around.batch_id:
         around = history.latest(tx, around.batch_id)
@@ -93,18 +93,8 @@ def _uncount(tx: Tx, batch: BatchRow, members: int) -> Successor | None:
     if old.trigger_id:
         tx.get(TriggerRow, old.trigger_id, "lock")  # so that no slot fires beside it unawares
     canvas = FiringRow(old.id, old.task, old.scheduled_at or tx.now, old.trigger_id, old.grp, old.name, old.message)
-    for column in (
-        "parent_id",
-        "root_id",
-        "run_id",
-        "batch_id",
-        "batch_index",
-        "is_step",
-        "canvas",
-        "sender",
-        "started_at",
-        "retry_of",
-    ):
+    place = ("parent_id", "root_id", "run_id", "batch_id", "batch_index", "is_step")
+    for column in (*place, "canvas", "sender", "started_at", "retry_of"):
         setattr(canvas, column, getattr(old, column))
     definition = json.loads(old.definition or "{}")
     canvas.payload, canvas.inherited = definition.get("payload", NO_PAYLOAD), definition.get("inherited")

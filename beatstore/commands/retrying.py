@@ -39,10 +39,8 @@ def retry(tx: Tx, id: str, as_id: str | None = None) -> str:
     if in_place:
         job.run_id, job.is_step, job.stands_at = record.run, record.is_step, record.scheduled_at
         job.batch_id, job.batch_index = record.batch_id, record.batch_index
-        job.stands_for, job.exclusive_name = (
-            None if record.name == record.id else record.name,
-            job.exclusive_name or name,
-        )
+        job.stands_for = None if record.name == record.id else record.name
+        job.exclusive_name = job.exclusive_name or name
         job.paused = Paused.RESUMED  # also if its group is paused
         for step in _steps_of(tx, id, "TRUE") if record.canvas else ():  # the new job has steps of its own
             history.supersede(tx, step, job.id)
@@ -77,7 +75,7 @@ def retried_as(tx: Tx, id: str) -> str | None:
 
 
 def _retried_as(tx: Tx, record: RecordRow | None) -> str | None:
-    """A canvas or a discarded step has its next go under its own id, and that may have succeeded."""
+    """The id of the record's retry. That of a canvas or a discarded step has the same id, and may have succeeded."""
     if record is None or record.outcome != Outcome.SUCCEEDED:
         return record.retried_as if record else None
     query = "SELECT id FROM {history} WHERE id = :id AND retried_as = :id"
@@ -116,7 +114,7 @@ def retry_run(tx: Tx, run_id: str) -> int:
 
 
 def retry_once(tx: Tx, id: str) -> bool:
-    """Returns False if it has been retried already, or cannot be."""
+    """Retry a step that did not succeed. Returns False if it has been retried already, or cannot be."""
     record = history.latest(tx, id)
     if record is None or record.retried_as or record.outcome == Outcome.SUCCEEDED:
         return False

@@ -75,7 +75,7 @@ def store(
 
 
 def _store_steps(tx: Tx, job: TriggerRow) -> None:
-    """A job's canvas is stored whole, at once. Any other trigger keeps its plan, and stores it at each firing."""
+    """Store the steps of a job's canvas at once. Any other trigger keeps its plan, and stores them at each firing."""
     plan, job.is_parent = json.loads(job.message), True
     if too_large(job.message):  # it is kept only for running all of it again
         job.message = to_json({name: value for name, value in plan.items() if name != "steps"})

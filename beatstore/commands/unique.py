@@ -59,7 +59,7 @@ def _unfinished(tx: Tx, id: str | None) -> TriggerRow | FiringRow | None:
 
 
 def _has_started(tx: Tx, job: FiringRow) -> bool:
-    """A canvas starts with its first task. Until then its steps are locked too, if they are not too many."""
+    """Whether the job, or any task of a canvas, has started. It locks a canvas's steps, unless they are too many."""
     if not job.canvas or job.attempt:
         return job.started_at is not None
     query = f"SELECT id FROM {{triggers}} WHERE run_id = :run LIMIT {CHUNK}"

@@ -63,6 +63,11 @@ def reconsider(settlement: Settlement, trigger: TriggerRow) -> None:
         settlement.wake(trigger)
 
 
+def needs_tracking(row: TriggerRow) -> bool:
+    """Whether it has a field that works only if a worker reports how each firing ends."""
+    return bool(row.serial or row.recover or row.keep_payload or row.watches_runs or row.canvas or row.limits)
+
+
 def update(tx: Tx, trigger: TriggerRow, new: TriggerRow, columns: Collection[str]) -> None:
     """Give the locked trigger these columns of `new`."""
     moves = [column for column in (*_GRID, *_BOUNDS) if column in columns]
@@ -72,7 +77,7 @@ def update(tx: Tx, trigger: TriggerRow, new: TriggerRow, columns: Collection[str
         raise InvalidTrigger(f"The job {trigger.key} has fired and cannot be changed. Cancel it and enqueue another.")
     if (trigger.batch_id or trigger.is_step) and new.recurring:
         raise InvalidTrigger(f"The job {trigger.key} is a member of a batch, so it runs once and takes no schedule.")
-    if not trigger.tracked and (new.serial or new.recover or new.watches_runs or new.canvas or new.limits):
+    if not trigger.tracked and needs_tracking(new):
         raise InvalidTrigger(trigger_state.untracked_advice(trigger.key))
     if trigger.is_step and not {"parent_kind", "released_on", "pass_result", *_BOUNDS}.isdisjoint(columns):
         raise InvalidTrigger(f"The job {trigger.key} is a step of a canvas, which decides whether and when it runs.")

@@ -41,7 +41,7 @@ def holders(tx: Tx, key: LimitRow, most: int) -> list[FiringRow]:
 
 
 def awaited_events(tx: Tx, after: str, limit: int) -> list[tuple[str, int]]:
-    """By name, each with how many steps have yet to hear it."""
+    """The events that are awaited, by name, each with how many steps have yet to hear it."""
     query = "SELECT wait_for, COUNT(*) FROM {triggers} WHERE wait_for > :after AND heard IS NULL GROUP BY wait_for"
     return list(map(tuple, tx.rows(f"{query} ORDER BY wait_for LIMIT {limit}", after=after)))
 

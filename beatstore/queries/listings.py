@@ -57,7 +57,7 @@ def triggers(
     also: str = "",
     **values: Any,
 ) -> list[TriggerRow]:
-    """In the order of their keys. `also` is a further condition, and `values` are its parameters."""
+    """Triggers in the order of their keys. `also` is a further condition, and `values` are its parameters."""
     if after and group is not None and group < after.group:
         return []
     common, position = beyond(tx, after, group)
@@ -97,7 +97,7 @@ def history(
     since: int | None = None,
     until: int | None = None,
 ) -> list[RecordRow]:
-    """Newest first. A `trigger` that is no key is a job's id. The period is that in which they ended."""
+    """Records, newest first. A `trigger` that is no key is a job's id. The period is that in which they ended."""
     which = {"grp": trigger.group, "name": trigger.name} if isinstance(trigger, Key) else {"id": trigger, "grp": group}
     filters: dict[str, Any] = {"task": task, "outcome": outcome, "batch_id": batch, "run_id": run, **which}
     if group not in (None, filters["grp"]):
@@ -186,7 +186,7 @@ def batch_called(tx: Tx, text: str) -> str | None:
 
 
 def batches(tx: Tx, limit: int, before: str | None = None, active: bool | None = None) -> list[BatchRow]:
-    """Newest first. Those of chains are left out."""
+    """Batches, newest first. Those of chains are left out."""
     which = {None: "TRUE", True: "t.finished_at IS NULL", False: "t.finished_at IS NOT NULL"}
     clause, _ = where([which[active], "COALESCE(t.canvas, '') <> 'chain'", *(["t.id < :before"] if before else [])])
     return tx.select(BatchRow, f"{clause} ORDER BY t.id DESC LIMIT {limit}", before=before)

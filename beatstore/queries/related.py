@@ -10,7 +10,7 @@ from beatstore.queries import listings
 
 
 def unfinished(tx: Tx, trigger_id: str, limit: int) -> list[FiringRow]:
-    """Oldest first."""
+    """Some unfinished firings of a trigger, oldest first."""
     rows = tx.select(FiringRow, f"WHERE t.trigger_id = :id LIMIT {limit}", id=trigger_id)
     return sorted(rows, key=lambda row: row.scheduled_at)
 
@@ -37,7 +37,7 @@ def triggers_below(tx: Tx, parent_id: str, limit: int) -> list[TriggerRow]:
 
 
 def records_below(tx: Tx, parent_id: str, limit: int) -> list[RecordRow]:
-    """Without the records of jobs that a retry has since put to wait again, or that have ended anew."""
+    """The records of a parent's children, but for those that a retry has put to wait again or that ended anew."""
     return tx.select(
         RecordRow,
         "WHERE t.parent_id = :id AND NOT EXISTS (SELECT 1 FROM {history} h WHERE h.id = t.id AND h.seq > t.seq) "
@@ -67,7 +67,7 @@ def member_under_way(tx: Tx, batch: str) -> TriggerRow | FiringRow | None:
 
 
 def joins_below(tx: Tx, parent_id: str, limit: int) -> list[TriggerRow]:
-    """Those that still await it or another parent."""
+    """The joins of this parent that still await it or another."""
     ids = tx.column(f"SELECT child_id FROM {{joins}} WHERE parent_id = :id LIMIT {limit}", id=parent_id)
     return tx.find(TriggerRow, "id", ids, also="AND t.stage = 'awaiting'")
 

@@ -13,7 +13,8 @@ from beatstore.model.rows import FiringRow, RecordRow, RunRow, TriggerRow
 from beatstore.queries.listings import show_blocked, where
 
 _FAILED = f"t.canvas IS NULL AND t.outcome IN ({', '.join(repr(each.value) for each in FAILURES)})"
-_COUNTS = "t.retried_as IS NULL AND (t.canvas IS NULL OR t.attempts > 0)"
+#: The records of tasks that no retry has replaced.
+COUNTED = "t.retried_as IS NULL AND (t.canvas IS NULL OR t.attempts > 0)"
 
 
 def find(tx: Tx, id: str) -> RunRow | None:
@@ -36,7 +37,7 @@ def newest(
     until: int | None = None,
     group: str | None = None,
 ) -> list[RunRow]:
-    """By their slots, newest first. A `trigger` that is no key is a job's id."""
+    """Runs by their slots, newest first. A `trigger` that is no key is a job's id."""
     which = {"grp": trigger.group, "name": trigger.name} if isinstance(trigger, Key) else {"id": trigger, "grp": group}
 
     def page(kind: Any, slot: str, *conditions: str) -> list[Any]:
@@ -71,7 +72,7 @@ def newest(
 
 
 def _of_run(table: str, columns: str, run: str, also: str) -> str:
-    """Its first step has no `run_id` while that is the only one."""
+    """A query for a run's rows in a table. Its first step has no `run_id` while that is the only one."""
     return (
         f"SELECT {columns} FROM {{{table}}} t WHERE {run} AND {also} "
         f"UNION ALL SELECT {columns} FROM {{{table}}} t WHERE t.id = :run AND t.run_id IS NULL AND {also}"
@@ -80,12 +81,12 @@ def _of_run(table: str, columns: str, run: str, also: str) -> str:
 
 def ended_steps(tx: Tx, run_id: str, only_failures: bool = False) -> list[int]:
     """The positions in history of the run's tasks that have ended, in that order. A retry hides what it replaced."""
-    also = f"{_COUNTS} AND {_FAILED}" if only_failures else _COUNTS
+    also = f"{COUNTED} AND {_FAILED}" if only_failures else COUNTED
     return sorted(tx.column(_of_run("history", "t.seq", "t.run_id = :run", also), run=run_id))
 
 
 def failure_outcomes(tx: Tx, run_id: str) -> list[str]:
-    return tx.column(_of_run("history", "t.outcome", "t.run_id = :run", f"{_COUNTS} AND {_FAILED}"), run=run_id)
+    return tx.column(_of_run("history", "t.outcome", "t.run_id = :run", f"{COUNTED} AND {_FAILED}"), run=run_id)
 
 
 def records_at(tx: Tx, positions: Sequence[int]) -> list[RecordRow]:
@@ -117,8 +118,8 @@ def unfinished_among(tx: Tx, ids: Sequence[str]) -> list[TriggerRow | FiringRow]
 
 
 def outcomes(tx: Tx, run_id: str) -> Counter[Outcome]:
-    """A task that was replaced has done its part, whatever became of its steps."""
+    """Count a run's tasks by outcome. One that was replaced has succeeded, whatever became of its steps."""
     own = "CASE WHEN t.canvas IS NULL THEN t.outcome ELSE 'succeeded' END AS outcome"
-    counted = _of_run("history", own, "t.run_id = :run", _COUNTS)
+    counted = _of_run("history", own, "t.run_id = :run", COUNTED)
     found = tx.rows(f"SELECT outcome, COUNT(*) FROM ({counted}) s GROUP BY outcome", run=run_id)
     return Counter({Outcome(outcome): count for outcome, count in found})

@@ -62,7 +62,7 @@ def browse(
     task: str | None = None,
     text: str | None = None,
 ) -> Found:
-    """In the order of their keys, but with the unnamed jobs of the default group last."""
+    """Triggers in the order of their keys, but with the unnamed jobs of the default group last."""
     ranges = _RANGES if group in (None, DEFAULT_GROUP) else (_Range(None, None),)
     first = next(place for place, each in enumerate(ranges) if after is None or each.holds(after))
     rows, thorough = list[TriggerRow](), True

@@ -8,6 +8,7 @@ from beatstore.db.transaction import Tx
 from beatstore.model import Outcome
 from beatstore.model.rows import FiringRow, RecordRow, TriggerRow
 from beatstore.queries.listings import last_position, show_blocked
+from beatstore.queries.runs import COUNTED
 
 Step = TriggerRow | FiringRow | RecordRow
 
@@ -26,7 +27,7 @@ class Tally(NamedTuple):
 
 
 def top_steps(tx: Tx, run_id: str, limit: int) -> list[Step]:
-    """Those that are in no batch or canvas, as they stand now. The reads go the way that a step does."""
+    """A run's steps that are in no batch or canvas, as they stand now. The reads go the way that a step does."""
     found: dict[str, Step] = {}
     for which in ("t.id = :run", "t.run_id = :run"):
         rest = f"WHERE {which} AND t.batch_id IS NULL AND %s LIMIT {limit}"
@@ -39,7 +40,7 @@ def top_steps(tx: Tx, run_id: str, limit: int) -> list[Step]:
 
 
 def tallies(tx: Tx, batch_id: str, first: int = 0) -> list[Tally]:
-    """Of the members from this position on that have ended."""
+    """Count, by task and outcome, the members from this position on that have ended."""
     query = (
         "SELECT task, outcome, COUNT(*), MIN(scheduled_at), MIN(started_at), MAX(finished_at) FROM {history} "
         "WHERE batch_id = :id AND batch_index >= :first AND retried_as IS NULL GROUP BY task, outcome"
@@ -57,12 +58,11 @@ def unsuccessful(tx: Tx, batch_id: str) -> Counter[str]:
 def by_task(tx: Tx, run_id: str) -> dict[str, Counter[str]]:
     """How the run's tasks stand, in the order in which they began. Of a wide run, successes are sampled."""
     counts: dict[str, Counter[str]] = {}
-    tasks = "t.retried_as IS NULL AND (t.canvas IS NULL OR t.attempts > 0)"
     others = ", ".join(f"'{each}'" for each in Outcome if each != Outcome.SUCCEEDED)
     parts = ("t.id = :run AND t.run_id IS NULL", "t.run_id = :run AND t.outcome = 'succeeded'")
     columns = "COALESCE(started_at, finished_at) AS began, seq, task, outcome, canvas"
     some = " UNION ALL ".join(
-        f"SELECT * FROM (SELECT {columns} FROM {{history}} t WHERE {which} AND {tasks} LIMIT {_SAMPLE}) s{n}"
+        f"SELECT * FROM (SELECT {columns} FROM {{history}} t WHERE {which} AND {COUNTED} LIMIT {_SAMPLE}) s{n}"
         for n, which in enumerate((*parts, f"t.run_id = :run AND t.outcome IN ({others})"))
     )
     own = "CASE WHEN canvas IS NULL THEN outcome ELSE 'succeeded' END"

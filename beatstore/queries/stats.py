@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from beatstore.db.transaction import Tx
+from beatstore.engine import polling
 from beatstore.model import State
 from beatstore.model.cluster_rows import DeadNodeRow, NodeRow
 from beatstore.model.rows import LinkRow, RunRow, TriggerRow
@@ -22,7 +23,7 @@ def nodes(tx: Tx) -> list[NodeRow]:
 
 
 def dead_nodes(tx: Tx) -> list[DeadNodeRow]:
-    """Newest first."""
+    """The nodes that have been declared dead, newest first."""
     return tx.select(DeadNodeRow, "ORDER BY t.died_at DESC LIMIT 100")
 
 
@@ -33,7 +34,7 @@ def pause_of_all(tx: Tx) -> tuple[int, str] | None:
 
 
 def late_runs(tx: Tx, since: int, limit: int) -> list[RunRow]:
-    """Those that are still open, or that ended since then and have not been retried."""
+    """The late runs that are still open, or that ended since then and have not been retried."""
     rest = "WHERE t.late AND %s ORDER BY t.scheduled_at DESC LIMIT " + str(limit)
     ended = tx.select(RunRow, rest % "t.finished_at >= :since AND t.endings = 1", since=since)
     return (tx.select(RunRow, rest % "t.open_for IS NOT NULL AND t.endings = 0") + ended)[:limit]
@@ -121,7 +122,17 @@ def paused_by_failures(tx: Tx, limit: int) -> list[TriggerRow]:
     return listings.triggers(tx, limit, state=State.PAUSED, also=f"t.paused = {Paused.BY_FAILURES}")
 
 
-def unheard_of(tx: Tx, resend_after: int, limit: int) -> list[str]:
+def awaiting_continuations(tx: Tx, limit: int) -> list[TriggerRow]:
+    """The triggers that await a parent or an event, other than the steps of canvases."""
+    return listings.triggers(tx, limit, state=State.AWAITING, also="t.is_step IS NULL")
+
+
+def due_one_offs(tx: Tx, app: str, limit: int) -> polling.Due:
+    """What a poll would find, without the triggers that have a schedule."""
+    return polling.due(tx, app, 0, limit, also="AND schedule IS NULL AND live_schedule IS NULL")
+
+
+def silent_delegations(tx: Tx, resend_after: int, limit: int) -> list[str]:
     """The ids of delegated firings of whose steps no worker has held one for a long while."""
     query = "SELECT id FROM {firings} WHERE state = 'delegated' AND claimed_at < :since ORDER BY claimed_at"
     return tx.column(f"{query} LIMIT {limit}", since=tx.now - 2 * resend_after)

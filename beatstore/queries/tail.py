@@ -65,3 +65,13 @@ class Tail:
             return last
         id = tx.value(f"SELECT id FROM {self._table} WHERE seq = :seq", seq=last[0])
         return last if id == last[1] else self._newest(tx, last[2])
+
+
+def of_history() -> Tail:
+    """Follows each new record's outcome, and how long after its slot it started."""
+    return Tail("history", "finished_at", "outcome", "started_at - scheduled_at")
+
+
+def of_misfires() -> Tail:
+    """Follows each new misfire's reason and number of slots."""
+    return Tail("misfires", "recorded_at", "reason", "slots")

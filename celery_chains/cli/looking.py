@@ -91,7 +91,7 @@ def show(operator: Operator, name: str, group: str | None, as_json: bool) -> Non
             return "trigger", details.trigger(operator, tx, row) | {
                 "timeline": details.timeline(operator, tx, row.key, row, 5)
             }
-        if step := details.find_step(tx, name) or next(iter(listings.history(tx, 1, trigger=key)), None):
+        if step := details.find_step(tx, name) or listings.last_record(tx, key):
             return "job", details.job(operator, tx, step)
         if batch := tx.get(BatchRow, name):
             return "batch", serializers.batch(operator, batch)

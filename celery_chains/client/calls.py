@@ -16,7 +16,7 @@ BROADCAST = "%s goes to a broadcast queue, where it runs on every worker and has
 
 
 def set_call(runtime: Runtime, row: TriggerRow, call: Call, exclusive: bool | str = False) -> None:
-    """A one-off's `eta` or `countdown` is held in the store, and never becomes the broker's."""
+    """Put the call in the row. A one-off's `eta` or `countdown` is held in the store, and not by the broker."""
     if (eta := call.options.pop("eta", None)) is not None:
         row.start_at = max(micros(as_instant(eta, "eta")), row.start_at or 0)
     if not row.recurring and (countdown := call.options.pop("countdown", None)) is not None:

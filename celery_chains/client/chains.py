@@ -118,7 +118,7 @@ class Chains(Listings):
         return batch
 
     def get_job(self, id: Key | str) -> Job:
-        """By its id or, while it is unfinished, by the `Key` of its name."""
+        """A job by its id or, while it is unfinished, by the `Key` of its name."""
         if isinstance(key := id, Key):
             found = self._scope.read(
                 lambda tx: lookup.find(tx, key, "") or tx.latest(lambda now: lookup.find(now, key, ""))

@@ -9,6 +9,7 @@ from celery.canvas import Signature
 from kombu.common import Broadcast
 
 from beatstore.commands.triggers import PARENT
+from beatstore.commands.updating import needs_tracking
 from beatstore.engine.dependencies import MISSING_OK, ParentName
 from beatstore.model import Key, On, OverlapScope, micros, new_id
 from beatstore.model.errors import InvalidSchedule, InvalidTrigger
@@ -45,13 +46,13 @@ _COLUMNS = {
 def trigger_row(
     runtime: Runtime, trigger: Trigger, recorder: Recorder | None = None, job_id: str | None = None
 ) -> TriggerRow:
-    """With no `recorder` it is a declaration, which has no caller and so no context."""
+    """A trigger's row. With no `recorder` it is a declaration, which has no caller and so no context."""
     if not isinstance(trigger, Trigger):
         raise InvalidTrigger(f"{trigger!r:.80} is not a Trigger. Write Trigger(name=..., task=..., schedule=...).")
     row = fields_row(runtime, trigger, job_id or new_id(), recorder=recorder)
     row.is_job = job_id is not None
     _set_task(runtime, row, trigger.task, trigger.exclusive, recorder, trigger.limits)
-    if not row.tracked and (row.serial or row.limits or row.recover or row.keep_payload or row.watches_runs):
+    if not row.tracked and needs_tracking(row):
         raise InvalidTrigger(
             f"{BROADCAST % row.task}, so it takes no overlap policy, exclusive name, limit, handler or recovery."
         )
@@ -126,23 +127,9 @@ def _handler(runtime: Runtime, task: Any, recorder: Recorder | None, recurring: 
         return None
     row = TriggerRow(new_id(), "its handler", "", sender=runtime.name, live_schedule="" if recurring else None)
     _set_task(runtime, row, task, False, recorder)
-    return to_json(
-        {
-            name: getattr(row, name)
-            for name in (
-                "task",
-                "message",
-                "canvas",
-                "sender",
-                "tracked",
-                "exclusive_name",
-                "delay",
-                "limits",
-                "wait_for",
-                "timeout",
-            )
-        }
-    )
+    call = ("task", "message", "canvas", "sender", "tracked")
+    fields = ("exclusive_name", "delay", "limits", "wait_for", "timeout")
+    return to_json({name: getattr(row, name) for name in (*call, *fields)})
 
 
 def fields_row(
@@ -174,6 +161,9 @@ def fields_row(
         keep_payload=trigger.keep_payload,
         pass_result=trigger.pass_result,
         released_on=trigger.on.value,
+        overlap_scope=OverlapScope.RUN if trigger.overlap_scope == OverlapScope.RUN else None,
+        finish_within=micros(trigger.finish_within) if trigger.finish_within else None,
+        pause_after_failures=trigger.pause_after_failures,
     )
     try:
         if trigger.schedule is not None:
@@ -184,11 +174,6 @@ def fields_row(
         row.own_calendar = trigger.calendar.in_zone(app_zone(runtime.app)).to_json()
     else:
         row.calendar = trigger.calendar
-    row.overlap_scope = OverlapScope.RUN if trigger.overlap_scope == OverlapScope.RUN else None
-    row.finish_within, row.pause_after_failures = (
-        (trigger.finish_within and micros(trigger.finish_within)) or None,
-        trigger.pause_after_failures,
-    )
     row.on_late, row.on_failure = (
         _handler(runtime, task, recorder, row.recurring) for task in (trigger.on_late, trigger.on_failure)
     )
@@ -269,7 +254,7 @@ def updated_row(runtime: Runtime, old: TriggerRow, fields: Mapping[str, Any]) ->
 def _updated_call(
     runtime: Runtime, row: TriggerRow, task: Any, stored: dict[str, Any], recorder: Recorder | None
 ) -> Call:
-    """An updated trigger keeps its context, and what is known of its arguments while they stay the same."""
+    """The call after an update. It keeps its context, and what is known of its arguments while they stay the same."""
     call = Call.of(task, runtime.tasks)
     if not isinstance(task, Signature):
         call.args, call.kwargs, call.options = stored["args"], stored["kwargs"], stored["options"]

@@ -38,13 +38,13 @@ def read_plan(runtime: Runtime, path: str | os.PathLike[str], tracked: bool) -> 
     document = layout.document(*syntax.read(path))
     plan = Plan(source_of(path), deletions=document.deletions)
     jobs = {job.key: job for job, _ in document.jobs}
-    _refuse_twins("job", [job.key for job, _ in document.jobs])
+    _refuse_duplicates("job", [job.key for job, _ in document.jobs])
     used = {Key(trigger.job_name, trigger.job_group) for trigger, _ in document.triggers}
     idle = [(job, directives) for job, directives in document.jobs if job.key not in used]
     plan.idle_jobs = [job.key for job, _ in idle if not job.durable]
     held = [(job, directives) for job, directives in idle if job.durable]
     parts: list[tuple[model.Job | model.Trigger, model.Directives]] = [*document.triggers, *held]
-    _refuse_twins("trigger or held job", [part.key for part, _ in parts])
+    _refuse_duplicates("trigger or held job", [part.key for part, _ in parts])
     planner, size = _Planner(runtime, plan.source, jobs, tracked), 0
     for part, directives in parts:
         with within(f"{type(part).__name__} {str(part.key)[:400]}"):
@@ -57,7 +57,7 @@ def read_plan(runtime: Runtime, path: str | os.PathLike[str], tracked: bool) -> 
     return plan
 
 
-def _refuse_twins(what: str, keys: list[Key]) -> None:
+def _refuse_duplicates(what: str, keys: list[Key]) -> None:
     seen = set()
     for key in keys:
         if key in seen:

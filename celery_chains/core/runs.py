@@ -62,7 +62,7 @@ class Run:
         return cls(row.id, row.key, row.outcome, *times, bool(row.late), store)
 
     def progress(self) -> Progress:
-        """Of its tasks. Those that were discarded are left out, and a parked one has failed."""
+        """Count its tasks. Those that were discarded are left out, and a parked one has failed."""
         return self._store.read(partial(progress, run_id=self.id))
 
     def steps(self) -> Iterator[Record | Step]:
@@ -117,9 +117,7 @@ def require(tx: Tx, id: str) -> RunRow:
 def progress(tx: Tx, run_id: str) -> Progress:
     unfinished, parked = (len(runs.unfinished_steps(tx, run_id, only)) for only in (False, True))
     ended = runs.outcomes(tx, run_id)
-    total, succeeded = (
-        unfinished + ended.total() - ended[Outcome.DISCARDED],
-        ended[Outcome.SUCCEEDED] + ended[Outcome.SENT],
-    )
+    total = unfinished + ended.total() - ended[Outcome.DISCARDED]
+    succeeded = ended[Outcome.SUCCEEDED] + ended[Outcome.SENT]
     pending = max(unfinished - parked, 0)
     return Progress(total, pending, succeeded, total - pending - succeeded)

@@ -35,7 +35,7 @@ def from_backend(app: Any, id: str) -> str:
 
 
 def call(read: Read, app: Any, message: str | None) -> dict[str, Any]:
-    """It has at least `args` and `kwargs`, which are empty if the message was not kept."""
+    """A stored call. It has at least `args` and `kwargs`, which are empty if the message was not kept."""
     if message and values.is_reference(message):
         message = read(partial(values.read, stored=message))
     if message and (first := inheritance.first_to_read(message)):
@@ -53,7 +53,7 @@ def result(read: Read, app: Any, stored: str | None) -> Any:
 
 
 def payload(read: Read, stored: str) -> Any:
-    """For listings, which one payload that is gone must not spoil."""
+    """A stored payload, or {} if it is gone, since that must not spoil a listing."""
     try:
         return codec.loads(read(lambda tx: values.whole_payload(tx, stored)) if values.is_layered(stored) else stored)
     except NotFound:

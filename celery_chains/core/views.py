@@ -106,10 +106,8 @@ class Firing:
     @classmethod
     def of(cls, row: FiringRow) -> Firing:
         times = instant(row.scheduled_at), instant_or_none(row.started_at)
-        relatives, progress = (
-            (row.parent_id, row.batch_id),
-            TaskProgress(*json.loads(row.progress)) if row.progress else None,
-        )
+        relatives = row.parent_id, row.batch_id
+        progress = TaskProgress(*json.loads(row.progress)) if row.progress else None
         return cls(
             row.id, row.key, row.task, row.state, *times, row.attempt, *relatives, bool(row.cancel), row.run, progress
         )

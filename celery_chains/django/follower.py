@@ -34,7 +34,7 @@ class _Seen(NamedTuple):
 
 
 class Follower:
-    """Whatever it changes in the store, it reads the rows again under the store's lock, so several never disagree."""
+    """Keeps an app's triggers in step with the rows. It rereads them under the store's lock, so no two disagree."""
 
     def __init__(self, dispatcher: Dispatcher, own: Declarations, reports: bool) -> None:
         self.dispatcher, self.own, self.app = dispatcher, own, dispatcher.runtime.name
@@ -43,9 +43,8 @@ class Follower:
         self.checked: set[str] = set()
         self.has_compared = False
         self._seen: dict[str, _Seen] = {}
-        self._gone: dict[
-            str, int
-        ] = {}  # the ids of names that no enabled row has now, and whose triggers are still there
+        #: The ids of names that no enabled row has now, and whose triggers are still there.
+        self._gone: dict[str, int] = {}
         self._expiring: dict[str, int] = {}
         self._waiting: dict[str, None] = {}  # names to follow, most urgent last
         self._refused: dict[str, str] = {}
@@ -112,7 +111,7 @@ class Follower:
                 return
 
     def _ids_of(self, names: Collection[str]) -> dict[str, int]:
-        """Also of rows that are disabled, or that another scheduler has seen first."""
+        """The ids of these rows by name, also of those that are disabled or that another scheduler has seen first."""
         ids = {name: self._gone[name] for name in names if name in self._gone}
         ids |= {name: self._seen[name].id for name in names if name in self._seen}
         return dict(rows.table().filter(name__in=set(names) - ids.keys()).values_list("name", "id")) | ids
@@ -130,7 +129,7 @@ class Follower:
             self._disable(names, has_run)
 
     def _disable(self, names: Collection[str], is_finished: Callable[[Row, Past], bool]) -> None:
-        """Their declarations go at once, so that enabling one again arms it again, however soon that is."""
+        """Disable the finished rows, and drop their declarations at once so that enabling one arms it again."""
         before = self.dispatcher.read(partial(following.stored, app=self.app, names=names))
         done = [row.key.name for row in writing_back.disable(self._ids_of(names).values(), is_finished)]
 

@@ -164,13 +164,13 @@ class Translator:
         return repr((own, self.reports, app_zone(app), _is_tz_aware(), app.conf.get("beat_cron_starting_deadline")))
 
     def digest_of(self, row: Row) -> str:
-        """Quicker than making its trigger. A one-off that has run is armed again if this changes."""
+        """A row's digest, without making its trigger. A one-off that has run is armed again if this changes."""
         if row.runs_once:
             return digest(repr(row._replace(description="")))
         return digest(repr(row), self._of_task(row.task))
 
     def declare(self, row: Row, past: Past, now: int, stored: TriggerRow | None) -> Declared:
-        """A row that makes no trigger is declared as a parked one."""
+        """A row's declaration. One that makes no trigger is declared as a parked one."""
         since = self._counts_from(row, past)
         item = entries.declare(row.key, row.task, ROWS, lambda: self._trigger(row, past, since, now, stored))
         if item.row.entry == EntryKind.ROW:

@@ -14,8 +14,7 @@ from beatstore.model import SECOND, Outcome, State
 from beatstore.model.errors import ChainsError
 from beatstore.model.states import MisfireReason, NodeKind
 from beatstore.model.text import error_text, one_line
-from beatstore.queries import limits, stats
-from beatstore.queries.tail import Tail
+from beatstore.queries import limits, stats, tail
 from celery_chains.operations.operator import Operator
 
 logger = logging.getLogger("celery_chains.flower")
@@ -32,8 +31,7 @@ class Metrics(Collector):
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
-        self._history = Tail("history", "finished_at", "outcome", "started_at - scheduled_at")
-        self._misfires = Tail("misfires", "recorded_at", "reason", "slots")
+        self._history, self._misfires = tail.of_history(), tail.of_misfires()
         self._read_at: float | None = None
         self._count_at, self._failed = 0.0, False
         self.firings = Counter("chains_firings", "Firings that have ended.", ["outcome"], registry=None)

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from beatstore.db.transaction import Tx
 from beatstore.model import Key
 from beatstore.model.errors import ChainsError
-from beatstore.model.rows import BatchRow, RecordRow
+from beatstore.model.rows import BatchRow
 from beatstore.model.states import NodeKind
 from beatstore.queries import limits, listings, related, runs, search, shapes, stats
 from celery_chains.core.runs import require as require_run
@@ -26,7 +26,7 @@ _USUAL = {"running": {"include_queued": True}}
 _STATIC = Path(__file__).with_name("static")
 
 
-def _picture_of(tx: Tx, row: details.Step | BatchRow) -> list[Json]:
+def _picture_of(tx: Tx, row: shapes.Step | BatchRow) -> list[Json]:
     """Its run or, if it awaits a trigger and so has none yet, the tree around it."""
     if (run := runs.find(tx, row.id)) is None:
         return graphs.around(tx, row, _BOXES)
@@ -133,7 +133,7 @@ class OneTrigger(Page):
         def look(tx: Tx) -> dict[str, Any]:
             row = find(tx, key)
             stored_key = row.key if row else key
-            last: RecordRow | None = next(iter(listings.history(tx, 1, trigger=stored_key)), None)
+            last = listings.last_record(tx, stored_key)
             is_declared = related.is_declared(tx, stored_key)
             if row is None and last is None and not is_declared:
                 raise missing(tx, key)
@@ -221,7 +221,7 @@ class Graph(Page):
     async def get(self) -> None:
         def look(tx: Tx) -> dict[str, Any]:
             links = [
-                box | {"has_history": bool(listings.history(tx, 1, task=box["task"]))} for box in graphs.of_links(tx)
+                box | {"has_history": bool(listings.last_record(tx, task=box["task"]))} for box in graphs.of_links(tx)
             ]
             return {"links": links, "tree": graphs.awaiting(tx, _BOXES)}
 

@@ -119,19 +119,18 @@ def resume_all(operator: Operator) -> Json:
 
 def cancel(operator: Operator, id: str, terminate: bool) -> Json:
     changed = operator.doing("terminate" if terminate else "cancel", id).cancel(id, terminate)
-    return _cancelled(operator, changed, id, terminate) or _done(
-        changed, f"Cancelled {id}.", f"{id} has finished already."
-    )
+    no = f"{id} has finished already."
+    return _still_stopping(operator, changed, id, terminate) or _done(changed, f"Cancelled {id}.", no)
 
 
 def cancel_run(operator: Operator, id: str, terminate: bool) -> Json:
     id = operator.chains.get_run(id).id
     changed = operator.doing("terminate" if terminate else "cancel", f"the run {id}").get_run(id).cancel(terminate)
     no = f"The run {id} has nothing left to cancel."
-    return _cancelled(operator, changed, id, terminate) or _done(changed, f"Cancelled the run {id}.", no)
+    return _still_stopping(operator, changed, id, terminate) or _done(changed, f"Cancelled the run {id}.", no)
 
 
-def _cancelled(operator: Operator, changed: bool, id: str, terminate: bool) -> Json | None:
+def _still_stopping(operator: Operator, changed: bool, id: str, terminate: bool) -> Json | None:
     """What to say if something is still running, which may yet succeed."""
     if not (changed and operator.read(lambda tx: related.is_stopping(tx, id))):
         return None
@@ -177,10 +176,8 @@ def retry(operator: Operator, id: str) -> Json:
     try:
         job = operator.doing("retry", id).retry(id)
     except NotFound:
-        if last := operator.read(
-            lambda tx: listings.history(tx, 1, trigger=Key(id)) or listings.history(tx, 1, task=id)
-        ):
-            ending = f"Its last firing, {last[0].id}, ended as {last[0].outcome}."
+        if last := operator.read(lambda tx: listings.last_record(tx, Key(id)) or listings.last_record(tx, task=id)):
+            ending = f"Its last firing, {last.id}, ended as {last.outcome}."
             raise NotFound(f"{id} is a name, and retry takes the id of a job or firing. {ending}") from None
         raise
     return _done(
@@ -189,14 +186,11 @@ def retry(operator: Operator, id: str) -> Json:
 
 
 def retry_all(operator: Operator, asked: requests.RetryAll) -> Json:
-    """A dry run returns its `until`. With that, the real one retries what was counted and nothing newer."""
+    """Retry all that match. Given the `until` that a dry run returns, it retries nothing newer than was counted."""
     key, now = operator.read(lambda tx: (filters.key_of(tx, asked.trigger, asked.group), instant(tx.now)))
-    until, task, group = (
-        min(asked.until or now, now),
-        filters.trimmed(asked.task),
-        None if key else filters.trimmed(asked.group),
-    )
-    if key and not operator.read(lambda tx: find(tx, key) or listings.history(tx, 1, trigger=key)):
+    until, task = min(asked.until or now, now), filters.trimmed(asked.task)
+    group = None if key else filters.trimmed(asked.group)
+    if key and not operator.read(lambda tx: find(tx, key) or listings.last_record(tx, key)):
         raise operator.read(lambda tx: missing(tx, key))
     parts = [f"that ended as {asked.outcome}" + " or lost" * (asked.outcome == Outcome.FAILED)]
     parts += [f"of the {kind} {name}" for kind, name in (("task", task), ("trigger", key), ("group", group)) if name]

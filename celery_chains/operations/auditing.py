@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Audited(Scope):
-    """A call that returns False or 0 has changed nothing. `check` may refuse the change by raising."""
+    """Records `change` with each call, unless that returns False or 0. `check` may refuse the call by raising."""
 
     def __init__(self, runtime: Runtime, change: AuditRow, check: Callable[[Tx], None] | None) -> None:
         super().__init__(runtime)

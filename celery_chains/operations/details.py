@@ -12,6 +12,7 @@ from beatstore.model.rows import FiringRow, RecordRow, RunRow, TriggerRow
 from beatstore.model.states import MisfireReason, Stage
 from beatstore.model.text import masked
 from beatstore.queries import listings, related, runs
+from beatstore.queries.shapes import Step
 from beatstore.schedules import zone
 from celery_chains.core.runs import progress
 from celery_chains.core.schedules import as_schedule
@@ -20,8 +21,6 @@ from celery_chains.operations import requests, serializers
 from celery_chains.operations.explaining import explain
 from celery_chains.operations.operator import Operator
 from celery_chains.operations.serializers import Json
-
-Step = TriggerRow | FiringRow | RecordRow
 
 
 def _why(operator: Operator, tx: Tx, row: Step) -> Json:
@@ -105,7 +104,7 @@ def job(operator: Operator, tx: Tx, row: Step) -> Json:
 
 
 def run(operator: Operator, tx: Tx, row: RunRow, most: int = 20) -> Json:
-    """With its first failures, and the first of its tasks that are unfinished."""
+    """A run with its progress, its first failures, and the first of its tasks that are unfinished."""
     failed = runs.records_at(tx, runs.ended_steps(tx, row.id, only_failures=True)[:most])
     parked, unfinished = (
         runs.unfinished_among(tx, runs.unfinished_steps(tx, row.id, only)[:most]) for only in (True, False)

@@ -253,7 +253,7 @@ class _Examination:
                 f"{_amount(len(rows), 'trigger')} paused after failed runs: {words.some(row.key for row in rows)}."
             )
             return PROBLEM, message, "See what failed in its runs, mend that, and resume each."
-        if ids := stats.unheard_of(self.tx, micros(self.operator.runtime.settings.resend_after), _SAMPLE):
+        if ids := stats.silent_delegations(self.tx, micros(self.operator.runtime.settings.resend_after), _SAMPLE):
             return (
                 PROBLEM,
                 f"No worker has had the tasks that replaced the firing {words.some(ids)} for a while.",

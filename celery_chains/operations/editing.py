@@ -114,7 +114,7 @@ def _arguments(operator: Operator, key: Key, body: requests.TriggerBody, old: Tr
 
 
 def _signature(operator: Operator, field: str, given: dict[str, Any]) -> Any:
-    """Celery reads a signature only with all of its keys, at every level."""
+    """A signature from its JSON, with the keys that Celery needs filled in at every level."""
 
     def whole(value: Any) -> Any:
         if isinstance(value, list):

@@ -25,7 +25,7 @@ _MOST_ANCESTORS = 50
 
 @dataclass
 class Why:
-    """`fixes` is empty unless something is up to an operator."""
+    """An explanation, in sentences. `fixes` is empty unless something is up to an operator."""
 
     facts: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
@@ -68,7 +68,7 @@ class _Explainer:
             self.lately(row)
 
     def standing(self, row: TriggerRow, subject: str, it: str) -> None:
-        """`subject` and `it` name the trigger at the start of a sentence and inside one."""
+        """Explain a trigger's state. `subject` and `it` name it at the start of a sentence and inside one."""
         firings = related.unfinished(self.tx, row.id, 3)
         if row.state == State.ERROR:
             fix = f"Mend the cause, then reset {it}; or remove {it}."
@@ -167,7 +167,7 @@ class _Explainer:
             self.say(f"{subject} is blocked, in line for the exclusive name {name.name}.")
 
     def awaiting(self, row: TriggerRow) -> None:
-        """The cause is with the first ancestor that is not awaiting in its turn."""
+        """Say what it awaits, and explain the first ancestor that is not awaiting in its turn."""
         parent = self.parent_of(row)
         name = words.label(parent) if parent else row.parent_name or row.parent_id
         if row.parent_kind == ParentKind.JOIN:
@@ -223,7 +223,7 @@ class _Explainer:
             self.canvas(row, subject)
         elif row.state == FiringState.DELEGATED:
             self.say(f"{subject} was replaced by other Celery tasks, and ends when they do.")
-            if row.id in stats.unheard_of(self.tx, micros(self.operator.runtime.settings.resend_after), 100):
+            if row.id in stats.silent_delegations(self.tx, micros(self.operator.runtime.settings.resend_after), 100):
                 self.say(f"No worker has had one of them since {self.at(row.claimed_at or 0)}.", UNHEARD_OF)
         elif row.refusals and (row.send_at or 0) > self.tx.now:
             self.say(
@@ -258,14 +258,13 @@ class _Explainer:
             self.firing(holders[0], f"The firing {holders[0].id}")
 
     def canvas(self, row: FiringRow, subject: str) -> None:
-        """The cause is with a task inside it that is under way."""
+        """Say how far a canvas has come, and explain a task inside it that is under way."""
         if batch := self.tx.get(BatchRow, row.id):
             self.say(f"{subject} is a {row.canvas}, and {batch.pending:,} of its {batch.total:,} steps have not ended.")
         id, step = row.id, None
         for _ in range(_MOST_ANCESTORS):
-            if (step := related.member_under_way(self.tx, id)) is None or getattr(
-                step, "state", None
-            ) != FiringState.WAITING:
+            step = related.member_under_way(self.tx, id)
+            if not isinstance(step, FiringRow) or step.state != FiringState.WAITING:
                 break
             id = step.id
         if isinstance(step, TriggerRow):
@@ -299,7 +298,7 @@ class _Explainer:
         self.say(f"{subject} ended as {row.outcome} at {self.at(row.finished_at)}. {reason or ''}".strip(), fix)
 
     def lately(self, row: TriggerRow) -> None:
-        last = next(iter(listings.history(self.tx, 1, trigger=row.key)), None)
+        last = listings.last_record(self.tx, row.key)
         if last and last.outcome not in (Outcome.SUCCEEDED, Outcome.SENT):
             self.record(last, "Its last firing")
         elif last and (step := history.decisive(self.tx, "run_id", last.run)) and step.outcome in FAILURES:

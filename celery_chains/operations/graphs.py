@@ -38,7 +38,7 @@ def _id(subject: Subject) -> str:
 def locate(tx: Tx, key: Key) -> Subject:
     """What an operator's word stands for: a trigger, an id, a trigger that has finished, or a linked task."""
     found: Subject | None = details.find_step(tx, key.name) or find(tx, key) or tx.get(BatchRow, key.name)
-    found = found or next(iter(listings.history(tx, 1, trigger=key)), None)
+    found = found or listings.last_record(tx, key)
     if found is None and any(key.name in (link.parent, link.child) for link in stats.links(tx)):
         return key.name
     if found is None:
@@ -81,7 +81,7 @@ def awaiting(tx: Tx, limit: int) -> list[Json]:
     """The trees in which continuations are waiting."""
     builder = _Builder(tx, limit, 0)
     builder.links.clear()
-    return builder.build([*listings.triggers(tx, limit // 4 + 1, state=State.AWAITING, also="t.is_step IS NULL")], None)
+    return builder.build([*stats.awaiting_continuations(tx, limit // 4 + 1)], None)
 
 
 class _Builder:

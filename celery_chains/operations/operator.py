@@ -125,14 +125,12 @@ def find(tx: Tx, key: Key) -> TriggerRow | None:
 
 def missing(tx: Tx, key: Key) -> NotFound:
     """The error for an unknown key, which says what was probably meant."""
-    if last := listings.history(tx, 1, trigger=key):
-        return NotFound(f"The trigger {key} is gone. Its last firing, {last[0].id}, ended as {last[0].outcome}.")
+    if last := listings.last_record(tx, key):
+        return NotFound(f"The trigger {key} is gone. Its last firing, {last.id}, ended as {last.outcome}.")
     if groups := [group for group in search.groups(tx) if lookup.find(tx, Key(key.name, group), "")]:
         return NotFound(f"There is no trigger {key}. That name is in the group {', '.join(groups)}: give the group.")
-    if ran := listings.history(tx, 1, task=key.name):
-        return NotFound(
-            f"There is no trigger {key}. It is a task, whose last run, {ran[0].id}, ended as {ran[0].outcome}."
-        )
+    if ran := listings.last_record(tx, task=key.name):
+        return NotFound(f"There is no trigger {key}. It is a task, whose last run, {ran.id}, ended as {ran.outcome}.")
     alike = search.browse(tx, 3, text=key.name).rows
     hint = f" Did you mean {' or '.join(str(row.key) for row in alike)}?" if alike else ""
     if not alike and NodeKind.SCHEDULER not in stats.live_counts(tx):

@@ -31,7 +31,7 @@ def _page(
     shape: Callable[[Operator, R], Json],
     position: Callable[[R], tuple[Any, ...]],
 ) -> Page:
-    """`rows` has one more than was asked for if there is a next page."""
+    """A page of these rows, of which there is one more than was asked for if there is a next page."""
     cursor = requests.cursor_at(*position(rows[asked.limit - 1])) if len(rows) > asked.limit else None
     return Page([shape(operator, row) for row in rows[: asked.limit]], cursor)
 
@@ -49,11 +49,8 @@ def triggers(operator: Operator, tx: Tx, asked: requests.TriggerFilter) -> Page:
 
 def history(operator: Operator, tx: Tx, asked: requests.HistoryFilter) -> Page:
     (before,) = asked.position(int)
-    key, task, batch = (
-        filters.key_of(tx, asked.trigger, asked.group),
-        filters.trimmed(asked.task),
-        filters.trimmed(asked.batch),
-    )
+    key = filters.key_of(tx, asked.trigger, asked.group)
+    task, batch = filters.trimmed(asked.task), filters.trimmed(asked.batch)
     which = key, task, asked.outcome, batch and (listings.batch_called(tx, batch) or batch), filters.trimmed(asked.run)
     group = None if key else filters.trimmed(asked.group)
     rows = listings.history(tx, asked.limit + 1, before, *which, group, *filters.period(asked))
@@ -62,27 +59,17 @@ def history(operator: Operator, tx: Tx, asked: requests.HistoryFilter) -> Page:
 
 def runs(operator: Operator, tx: Tx, asked: requests.RunFilter) -> Page:
     slot, id = asked.position(int, str)
-    key, period = filters.key_of(tx, asked.trigger, asked.group), filters.period(asked)
-    rows = run_queries.newest(
-        tx,
-        asked.limit + 1,
-        None if id is None else (slot, id),
-        key,
-        asked.outcome,
-        *period,
-        filters.trimmed(asked.group),
-    )
+    key, group = filters.key_of(tx, asked.trigger, asked.group), filters.trimmed(asked.group)
+    before = None if id is None else (slot, id)
+    rows = run_queries.newest(tx, asked.limit + 1, before, key, asked.outcome, *filters.period(asked), group)
     return _page(operator, rows, asked, serializers.run, lambda row: (row.scheduled_at, row.id))
 
 
 def steps(operator: Operator, tx: Tx, asked: requests.Paged, id: str) -> Page:
     """The tasks of a run: those that have ended in that order, and then the rest."""
     run, low = require_run(tx, id), asked.position(int)[0] or 0
-    unfinished, ended, high = (
-        run_queries.unfinished_steps(tx, run.id),
-        run_queries.ended_steps(tx, run.id),
-        low + asked.limit,
-    )
+    unfinished, ended = run_queries.unfinished_steps(tx, run.id), run_queries.ended_steps(tx, run.id)
+    high = low + asked.limit
     rest = unfinished[max(low - len(ended), 0) : max(high - len(ended), 0)]
     rows: list[Any] = [*run_queries.records_at(tx, ended[low:high]), *run_queries.unfinished_among(tx, rest)]
     cursor = requests.cursor_at(high) if high < len(ended) + len(unfinished) else None
@@ -109,7 +96,7 @@ def running(operator: Operator, tx: Tx, asked: requests.RunningFilter) -> Page:
 
 
 def nodes(operator: Operator, tx: Tx, asked: requests.Paged) -> Page:
-    """There are few enough for one page."""
+    """The live, silent and dead nodes, which are few enough for one page."""
     alive = [serializers.node(row, tx.now) for row in stats.nodes(tx)]
     return Page(alive + [serializers.dead_node(row) for row in stats.dead_nodes(tx)], None)
 
@@ -122,7 +109,7 @@ def audit(operator: Operator, tx: Tx, asked: requests.AuditFilter) -> Page:
 
 
 def limits(operator: Operator, tx: Tx, asked: requests.Paged, examples: int = 0) -> Page:
-    """With so many `examples` of the rows that hold each key, and that wait for it."""
+    """The keys in use, each with so many `examples` of the rows that hold it, and that wait for it."""
     keys, low = limit_queries.in_use(tx), asked.position(int)[0] or 0
     high = low + asked.limit
     items = [serializers.limit(operator, *each) for each in keys[low:high]]
@@ -133,7 +120,7 @@ def limits(operator: Operator, tx: Tx, asked: requests.Paged, examples: int = 0)
 
 
 def events(operator: Operator, tx: Tx, asked: requests.Paged) -> Page:
-    """Those that steps are waiting for."""
+    """The events that steps are waiting for."""
     found = limit_queries.awaited_events(tx, asked.position(str)[0] or "", asked.limit + 1)
     items = [serializers.plain({"name": name, "waiting": count}) for name, count in found[: asked.limit]]
     return Page(items, requests.cursor_at(found[asked.limit - 1][0]) if len(found) > asked.limit else None)

@@ -22,27 +22,19 @@ from celery_chains.operations.serializers import Json
 
 _WIDEST, _LONGEST, _DEEPEST, _MOST_BOXES, _MOST_AT_TOP = 6, 40, 20, 150, 400
 #: The status of several steps together is the first of these that any has.
-_TELLING = [
-    "failed",
-    "lost",
-    "not_executed",
-    "error",
-    "running",
-    "unfinished",
-    "waiting",
-    "queued",
-    "blocked",
-    "cancelled",
-    "vetoed",
-]
+_BY_URGENCY = (
+    *("failed", "lost", "not_executed", "error"),
+    *("running", "unfinished", "waiting", "queued", "blocked"),
+    *("cancelled", "vetoed"),
+)
 
 
-def together(counts: Counter[str]) -> str:
-    return next((status for status in _TELLING if counts[status]), None) or max(counts, key=counts.__getitem__)
+def _status_of(counts: Counter[str]) -> str:
+    return next((status for status in _BY_URGENCY if counts[status]), None) or max(counts, key=counts.__getitem__)
 
 
 def of_run(tx: Tx, run: RunRow) -> tuple[list[Json], bool]:
-    """With whether it is all there."""
+    """The boxes of a run, and whether that is all of it."""
     graph, steps = _Graph(tx), shapes.top_steps(tx, run.id, _MOST_AT_TOP)
     if (batch := tx.get(BatchRow, run.id)) and not batch.canvas:
         graph.exits[batch.id] = graph.expand(batch, [], 0)
@@ -161,7 +153,7 @@ def _is_a_task(step: Step) -> bool:
 
 def _folded(tasks: set[str], counts: Counter[str]) -> Json:
     names = ", ".join(sorted(tasks)[:2]) + " and others" * (len(tasks) > 2)
-    return {"label": f"{counts.total():,} of {names}", "counts": dict(counts), "status": together(counts)}
+    return {"label": f"{counts.total():,} of {names}", "counts": dict(counts), "status": _status_of(counts)}
 
 
 def _times(step: Step) -> Json:
@@ -190,7 +182,8 @@ def grid(operator: Operator, tx: Tx, key: Key, most: int) -> Json:
     tasks = dict.fromkeys(task for column in sorted(columns, key=len, reverse=True) for task in column)
     cells = {
         task: [
-            {"status": together(column[task]), "counts": column[task]} if task in column else None for column in columns
+            {"status": _status_of(column[task]), "counts": column[task]} if task in column else None
+            for column in columns
         ]
         for task in list(tasks)[:40]
     }

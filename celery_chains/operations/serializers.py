@@ -95,7 +95,7 @@ def _call(operator: Operator, task: str, message: str | None) -> Json:
 
 
 def _result(operator: Operator, result: str | None, whole: bool) -> Any:
-    """A list that has to be put together is read only for the page of its own job, and only if it is not too long."""
+    """The result to show. A list that has to be put together is read only if `whole`, and only if it is short."""
     if not results.is_reference(result):
         return plain(codec.loads(result))
     try:
@@ -117,11 +117,11 @@ def _parent(parent: Key | Job | Batch | None) -> Json:
 
 
 def version_of(row: TriggerRow) -> str:
-    """It changes with any field that an edit can change, and with nothing else."""
+    """A digest that changes with any field that an edit can change, and with nothing else."""
     fields = edits.fields_of(row)
-    return digest(row.id, {name: value for name, value in fields.items() if name != "payload" or not row.keep_payload})[
-        :16
-    ]
+    if row.keep_payload:  # its firings change that
+        del fields["payload"]
+    return digest(row.id, fields)[:16]
 
 
 def trigger(operator: Operator, row: TriggerRow) -> Json:
@@ -160,7 +160,7 @@ def _record(operator: Operator, row: RecordRow, whole: bool) -> Json:
 
 
 def limit(operator: Operator, row: LimitRow, waiting: int) -> Json:
-    """A key is made of arguments, so whoever may not see those does not see it."""
+    """A limit in use. Its key is made of arguments, so whoever may not see those does not see it."""
     info = LimitInfo.of(row, waiting)
     return dict(plain(info)) | ({} if operator.reveals or info.exclusive else {"key": None})
 

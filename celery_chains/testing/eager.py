@@ -9,6 +9,7 @@ from beatstore.engine import polling
 from beatstore.model import new_id
 from beatstore.model.cluster_rows import NodeRow
 from beatstore.model.states import NodeKind
+from beatstore.queries import stats
 from celery_chains.client import declared
 from celery_chains.core.runtime import Runtime
 from celery_chains.node.dispatcher import Dispatcher
@@ -20,10 +21,8 @@ _STEP = 500
 
 
 def run_due_jobs(runtime: Runtime) -> None:
-    """Also their continuations, retries and the children of their links. A schedule is still beat's to follow."""
-    look = partial(
-        polling.due, app=runtime.name, ahead=0, limit=_STEP, also="AND schedule IS NULL AND live_schedule IS NULL"
-    )
+    """Run the due jobs, their continuations and retries, and the children of their links. Schedules are for beat."""
+    look = partial(stats.due_one_offs, app=runtime.name, limit=_STEP)
     if not any((due := runtime.database.read(look))[:2]):
         return
     producer = InlineProducer(runtime.database.config.local_time)

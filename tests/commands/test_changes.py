@@ -217,3 +217,12 @@ def test_an_edit_outlives_every_change_of_its_declaration_but_that_of_its_own_fi
     sim.restart()
     assert after_restart(overlap="buffer_one") == ("buffer_one", True, [2], "fast", "")
     assert after_restart(args=[3]) == ("allow_all", True, [3], "fast", "")
+
+
+@pytest.mark.parametrize("fields", [{"overlap": "skip"}, {"keep_payload": True}])
+def test_an_untracked_trigger_is_given_no_field_that_needs_an_outcome(shop, fields):
+    _, chains = shop.start()
+    chains.schedule(Trigger("t", shop.ok, schedule=60))
+    shop.sql("UPDATE {triggers} SET tracked = FALSE")
+    with pytest.raises(InvalidTrigger, match="untracked"):
+        chains.update("t", **fields)
