@@ -1,6 +1,7 @@
 """A canvas as the plan that the store keeps, in the form that `beatstore/engine/canvases.py` describes."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from beatstore.engine.canvases import TOP
@@ -15,6 +16,7 @@ from celery_chains.client.calls import BROADCAST, arguments_of, limits_of, set_c
 from celery_chains.client.flattening import Part
 from celery_chains.client.limits import Limit
 from celery_chains.core import codec
+from celery_chains.core.checks import check_options
 from celery_chains.core.messages import Call, plain_options
 from celery_chains.core.runtime import Runtime
 
@@ -23,6 +25,15 @@ _NO_CALL: dict[str, Any] = {"args": [], "kwargs": {}, "options": {}}
 
 class NotStorable(InvalidTrigger):
     """A step is sound, and Celery could run it, but the store cannot keep it."""
+
+
+@contextlib.contextmanager
+def _as_not_storable() -> Iterator[None]:
+    """Raise a refusal as `NotStorable`, so that a replacement is left to Celery."""
+    try:
+        yield
+    except InvalidTrigger as error:
+        raise NotStorable(str(error)) from None
 
 
 def task_of(kind: Canvas) -> str:
@@ -41,7 +52,7 @@ def plan_of(
     errbacks: Any = None,
     inherited: Sequence[Use] = (),
 ) -> dict[str, Any]:
-    """Each `inherited` limit applies to the steps that have the arguments of its key."""
+    """The plan of a canvas. Each `inherited` limit applies to the steps that have the arguments of its key."""
     top, parts = flattening.flatten(runtime.app, canvas, pass_result, callbacks, errbacks)
     plan: dict[str, Any] = {**_NO_CALL, "canvas": top.kind, "depth": 1, "steps": []}
     for part in parts:
@@ -79,7 +90,7 @@ def check_limits(runtime: Runtime, canvas: Any, pass_result: bool, given: Sequen
 
 
 def _call_of(runtime: Runtime, part: Part) -> tuple[Call, bool]:
-    """With whether it takes its parent's result."""
+    """A step's call, and whether it takes its parent's result."""
     call, immutable = Call.of(part.signature, runtime.tasks), part.signature.get("immutable")
     if not immutable:
         call.args, call.kwargs = [*part.args, *call.args], call.kwargs | part.kwargs
@@ -105,16 +116,16 @@ def _task_step(
             raise NotStorable(f"{BROADCAST % 'it'}, so nothing can wait for it.")
         if part.is_errback and not immutable:  # its arguments are not complete until its worker has made the first
             call.task, call.options["headers"] = None, {**call.options.get("headers", {}), ERRBACK: True}
+        with _as_not_storable():
+            check_options(call.options)
         call.check(row.pass_result)
         if recorder:
             recorder.record(call, None, row.pass_result, recurring)
         if call.recorded and plan.setdefault("context", call.recorded["context"]) == call.recorded["context"]:
             call.recorded = {name: value for name, value in call.recorded.items() if name != "context"}
         call.task = Call.of(part.signature, runtime.tasks).task if part.is_errback else call.task
-        try:
+        with _as_not_storable():
             set_call(runtime, row, call)
-        except InvalidTrigger as error:
-            raise NotStorable(str(error)) from None
         row.limits = limits_of(call, row.pass_result or (part.is_errback and not immutable), inherited=inherited)
     except InvalidTrigger as error:
         raise type(error)(f"The step {call.name} of the canvas: {error}") from None

@@ -18,10 +18,12 @@ from beatstore.model.text import storable
 #: The type that Celery needs for an option of `apply_async`, and its name in a refusal.
 _OPTION_TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("queue", "exchange", "routing_key", "serializer", "compression", "shadow"), (str, "text")),
-    **dict.fromkeys(("headers", "retry_policy"), (Mapping, "a dict")),
-    "stamped_headers": (list | tuple | set, "a list"),
+    **dict.fromkeys(("headers", "retry_policy", "chord"), (Mapping, "a dict")),
+    **dict.fromkeys(("stamped_headers", "chain"), (list | tuple | set, "a list")),
     "retries": (int, "a whole number"),
 }
+#: Parameters of `apply_async` that the sender fills in.
+_NOT_STORED = ("args", "kwargs", "producer", "publisher", "connection", "router")
 
 
 def checked_name(value: object, what: str, limit: int = MAX_NAME) -> str:
@@ -98,6 +100,10 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise InvalidTrigger(f"priority: {value!r:.40} is not a priority. Brokers take 0 to 255 at most.")
         elif name in _OPTION_TYPES and not isinstance(value, _OPTION_TYPES[name][0]):
             raise InvalidTrigger(f"{name}: give {_OPTION_TYPES[name][1]}, not {value!r:.60}.")
+        elif name in _NOT_STORED:
+            raise InvalidTrigger(f"{name} is no option that a stored call can have. Leave it out of the options.")
+        elif name == "stamped_headers" and not all(isinstance(stamp, str) and stamp in options for stamp in value):
+            raise InvalidTrigger(f"stamped_headers: {value!r:.60} names a stamp that is not among the options.")
 
 
 def precision_of(time: Any) -> timedelta:

@@ -20,6 +20,8 @@ from celery_chains import InvalidTrigger, Trigger
         ("priority", "high"),
         ("queue", 5),
         ("headers", "tenant"),
+        ("connection", "redis://"),
+        ("stamped_headers", ["missing"]),
     ],
 )
 def test_an_option_that_celery_could_not_send_is_refused_at_the_call(shop, name, value):
@@ -48,3 +50,10 @@ def test_what_celery_takes_is_stored_and_runs(shop, options):
     chains.schedule(Trigger("t", shop.ok.s().set(**options), schedule=60))
     sim.advance(61)
     assert [record.outcome for record in chains.history()] == ["succeeded"]
+
+
+def test_a_replacement_with_an_option_that_only_celery_takes_is_left_to_celery(shop):
+    step = shop.ok.si().set(time_limit=False)
+    replaced = shop.task("replaced", lambda task: task.replace(step | shop.ok.si()))
+    _, chains = shop.start()
+    assert chains.enqueue(replaced).wait(10).outcome == "succeeded"

@@ -121,6 +121,7 @@ def test_cursors_walk_each_listing_once(flower, chains):
                 ("name", "other"),
                 ("colour", "red"),
                 ("options", {"countdown": "x"}),
+                ("options", {"args": [1]}),
                 ("task", {"task": "shop.ok", "options": {"expires": "soon"}}),
             )
         ),
