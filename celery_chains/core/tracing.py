@@ -8,7 +8,8 @@ from typing import Any
 
 from beatstore import schedules
 from beatstore.db.database import Database
-from beatstore.model import SECOND, Outcome
+from beatstore.model import SECOND
+from beatstore.model.choices import FAILURES
 from beatstore.model.errors import ChainsError
 from beatstore.model.rows import FiringRow, RecordRow, TriggerRow
 from beatstore.model.text import digest
@@ -66,7 +67,7 @@ def check_in(database: Database, row: FiringRow | RecordRow) -> None:
     if isinstance(schedule, schedules.Every) and config is None:  # Sentry knows only whole minutes
         return
     if isinstance(row, RecordRow):
-        status = "error" if row.outcome in (Outcome.FAILED, Outcome.LOST, Outcome.NOT_EXECUTED) else "ok"
+        status = "error" if row.outcome in FAILURES else "ok"
         duration = row.started_at and (row.finished_at - row.started_at) / SECOND
     sys.modules["sentry_sdk.crons"].capture_checkin(
         monitor_slug=name, check_in_id=row.id.replace("-", ""), status=status, duration=duration, monitor_config=config
