@@ -1,13 +1,14 @@
 """Steps that wait for an event, and timeouts."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy.orm import Session
 
 from beatstore.engine import polling
+from beatstore.model import SECOND
 from celery_chains import InvalidTrigger, Key, Limit, NotFound, On, Trigger, current
+from tests.engine.test_guards import racing
 from tests.support.simulated import at
 
 
@@ -132,20 +133,29 @@ def test_a_step_that_is_stored_while_its_event_is_being_emitted_does_not_miss_it
     assert [firing.id for firing in warm.chains.running(include_queued=True)] == [job.id]
 
 
-def test_an_emit_that_races_a_timeout_gives_one_of_the_two(warm):
-    jobs = [warm.chains.enqueue(warm.work.s(n), wait_for=f"go:{n}", timeout=1e-6) for n in range(30)]
-    together = threading.Barrier(2)
+@pytest.mark.parametrize("first", ["emit", "timeout"])
+def test_an_emit_that_races_a_timeout_gives_one_of_the_two(warm, monkeypatch, first):
+    """The emit reads the clock just before the timeout, and the scheduler just after it."""
+    start = warm.run(lambda tx: tx.now)
 
-    def poll(job):
-        warm.database.run(lambda tx: polling.fire_due(tx, [job.id], bool))
+    def set_clock(seconds):
+        monkeypatch.setattr(warm.database.config, "clock", lambda: start + seconds * SECOND)
 
-    with ThreadPoolExecutor(1) as pool:
-        for n, job in enumerate(jobs):
-            poll(job)
-            racing = pool.submit(lambda job: (together.wait(), poll(job)), job)
-            together.wait(), warm.chains.emit(f"go:{n}"), racing.result(), poll(job)
-    ended = [*warm.chains.history(outcome="cancelled"), *warm.chains.running(include_queued=True)]
-    assert sorted(each.id for each in ended) == [job.id for job in jobs]
+    set_clock(0)
+    job = warm.chains.enqueue(warm.work.s(1), wait_for="go", timeout=10)
+    warm.fire(job.id)
+    if first == "emit":
+        with racing(warm, warm.chains.transaction()) as (tx, rival):
+            set_clock(9), tx.emit("go"), set_clock(11)
+            second = rival(lambda: warm.fire(job.id))
+    else:
+        set_clock(11)
+        with racing(warm, warm.database.connect(may_idle=True)) as (tx, rival):
+            polling.fire_due(tx, [job.id], bool), set_clock(9)
+            second = rival(lambda: warm.chains.emit("go"))
+    second.result(), set_clock(12), warm.fire(job.id)
+    outcomes = [record.outcome for record in warm.chains.history()]
+    assert (warm.fired(), outcomes) == (({job.id}, []) if first == "emit" else (set(), ["cancelled"]))
 
 
 def test_an_emit_after_the_timeout_is_too_late_although_no_scheduler_was_running(shop):

@@ -5,7 +5,9 @@ from datetime import timedelta
 import pytest
 from celery import chord, group
 
+from beatstore.model import SECOND
 from celery_chains import InvalidTrigger, Limit, LimitInfo, Trigger, continues_after
+from celery_chains.node.upkeep import Upkeep
 from tests.support.simulated import T0
 
 ONE = Limit("one", concurrent=1)
@@ -105,12 +107,67 @@ def test_a_place_is_given_back_however_the_attempt_ends(shop, how):
 def test_cancelling_one_that_waits_or_was_sent_passes_its_turn_on(shop):
     sim, chains = shop.start()
     sim.takes(shop.ok, 10)
-    jobs = chains.batch([shop.ok.s(n) for n in range(4)], limits=ONE).jobs
+    jobs = chains.batch([shop.ok.s(n) for n in range(5)], limits=ONE).jobs
+    sim._poller.step()  # no worker has had a turn yet
+    assert {each.id for each in chains.running(include_queued=True) if each.state == "sent"} == {jobs[0].id}
+    jobs[0].cancel()
     sim.advance(1)
-    jobs[1].cancel()
+    jobs[2].cancel()
     assert in_use(chains) == [("one", 1, 2)]
     sim.advance(100)
-    assert ([run.args[0] for run in shop.runs], shop.starts()) == ([0, 2, 3], [0, 10, 20])
+    assert ([run.args[0] for run in shop.runs], shop.starts()) == ([1, 3, 4], [0, 10, 20])
+
+
+def test_a_freed_place_is_taken_in_the_transaction_that_frees_it(shop, monkeypatch):
+    sim, chains = shop.start()
+    dispatcher, handed_on = sim._worker.dispatcher, {}
+    usual = dispatcher.record
+
+    def record(report, claimed):
+        counted, tx = usual(report, claimed)
+        handed_on[report.id] = [firing.id for firing in tx.outgoing]
+        return counted, tx
+
+    monkeypatch.setattr(dispatcher, "record", record)
+    first, second, third = (chains.enqueue(shop.ok, limits=ONE).id for _ in range(3))
+    sim.advance()
+    assert handed_on == {first: [second], second: [third], third: []}
+
+
+def test_a_place_is_given_back_by_an_attempt_that_never_starts(shop, monkeypatch):
+    first = shop.task("first")
+    sim, chains = shop.start()
+    for how in ("expires at a worker", "expires in the store", "is refused", "cannot be sent"):
+        shop.runs.clear()
+        job = chains.enqueue("unknown" if how == "is refused" else first.s().set(expires=5), limits=ONE)
+        chains.enqueue(shop.ok, limits=ONE)
+        if how == "cannot be sent":
+            monkeypatch.setattr(first, "apply_async", lambda *args, **options: 1 / 0)
+        sim._poller.step()
+        if how.startswith("expires"):
+            assert in_use(chains) == [("one", 1, 1)], how
+            sim._now += 10 * SECOND
+        if how == "expires in the store":
+            sim._producer.waiting.clear()
+            list(Upkeep(sim._beat).expire())
+        sim.advance()
+        assert (shop.names, chains.limits()) == (["ok"], []), how
+        assert job.wait().outcome == ("cancelled" if how.startswith("expires") else "not_executed"), how
+
+
+def test_no_timer_takes_a_place_from_a_live_attempt(shop):
+    slow = shop.task("slow")
+    sim, chains = shop.start()
+    sim.takes(slow, timedelta(days=45))
+    chains.enqueue(slow.s().set(expires=60), limits=ONE), chains.enqueue(shop.ok, limits=ONE)
+    for days in (1, 39):  # the second is longer than history is kept
+        sim.advance(timedelta(days=days))
+        for duty in Upkeep(sim._beat).duties:
+            list(duty())
+        sim.advance()
+        assert (in_use(chains), shop.names) == ([("one", 1, 1)], ["slow"])
+    sim.advance(timedelta(days=5))
+    assert shop.starts() == [45 * 86_400]
 
 
 def test_a_rate_spaces_starts_and_owes_nothing_for_idle_time(shop):

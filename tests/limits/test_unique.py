@@ -1,5 +1,6 @@
 """Unique and debounced jobs."""
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from sqlalchemy.orm import Session
 from beatstore.engine import claims, polling
 from beatstore.model.errors import LockBusy
 from celery_chains import InvalidTrigger, Limit, Trigger
+from tests.engine.test_guards import racing
 
 only_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -38,12 +40,15 @@ def test_one_that_waits_for_a_limit_has_not_started_also_if_a_worker_turned_it_b
     assert chains.enqueue(shop.ok.s(2), unique="k") == job
 
 
-@pytest.mark.parametrize("how", ["fails", "cancelled", "removed", "lost", "parked", "discarded"])
+@pytest.mark.parametrize("how", ["fails", "cancelled", "removed", "lost", "parked", "discarded", "vetoed", "timed out"])
 def test_no_ending_leaves_the_key_taken(shop, how):
     sim, chains = shop.start()
     task = {"fails": shop.bad, "parked": "unknown"}.get(how, shop.ok)
     parent = chains.enqueue(shop.bad) if how == "discarded" else None
-    job = chains.enqueue(task, unique="k", unique_until="finish", after=parent)
+    waits = {"wait_for": "never", "timeout": 10} if how == "timed out" else {}
+    chains.veto(lambda context: how == "vetoed")
+    job = chains.enqueue(task, unique="k", unique_until="finish", after=parent, **waits)
+    assert not chains.enqueue(shop.ok, unique="k").created
     {"cancelled": job.cancel, "removed": lambda: chains.remove(job), "lost": lambda: sim.lose_next(task)}.get(
         how, int
     )()
@@ -73,6 +78,46 @@ def test_true_tells_tenants_and_calls_apart_but_not_requests(shop):
             assert created(make(1).set(headers={"tenant": "c"})) and created(make(1).set(queue="other"))
     finally:
         signals.before_task_publish.disconnect(add_context)
+
+
+def test_keys_that_are_written_out_and_the_names_of_events_are_shared_by_all_tenants(shop):
+    sim, chains = shop.start()
+
+    @contextlib.contextmanager
+    def tenant(name):
+        def add_context(headers, **_):
+            headers["tenant"] = name
+
+        signals.before_task_publish.connect(add_context)
+        try:
+            yield
+        finally:
+            signals.before_task_publish.disconnect(add_context)
+
+    whose = shop.task("whose", lambda task: task.request.tenant)
+    sim.takes(whose, 10)
+    unique, waiting = [], []
+    for name in "ab":
+        with tenant(name):
+            unique.append(chains.enqueue(shop.ok.s(name), unique="k"))
+            waiting.append(chains.enqueue(whose, wait_for="go", limits=Limit("one", concurrent=1)))
+    sim.advance()
+    for name in "cd":
+        with tenant(name):
+            assert chains.emit("go") == (name == "c")
+    assert [job.wait().result for job in waiting] == ["a", "b"]
+    assert (unique[0] == unique[1], len(shop.of("ok")), shop.starts("whose")) == (True, 1, [0, 10])
+
+
+def test_a_debounced_call_that_is_rolled_back_moves_nothing(warm):
+    job = warm.chains.enqueue(warm.work.s("kept"), unique="k", debounce=30)
+    before = warm.chains.get(job)
+    with Session(warm.engine) as session:
+        tx = warm.chains.using(session)
+        assert tx.enqueue(warm.work.s("undone"), unique="k", debounce=60) == job
+        assert tx.get(job).args == ["undone"] and tx.get(job).next_fire_at > before.next_fire_at
+        session.rollback()
+    assert list(warm.chains.triggers()) == [before]
 
 
 def test_debounce_runs_after_the_last_call_with_its_arguments_but_no_later_than_its_most(shop):
@@ -151,9 +196,10 @@ def test_racing_transactions_replace_one_new_trigger(warm):
 
 @pytest.mark.parametrize("_shared_office", ["postgres", "mariadb"], indirect=True)
 def test_a_racing_caller_takes_over_if_the_first_rolls_back(warm):
-    with Session(warm.engine) as session, ThreadPoolExecutor(1) as pool:
+    with racing(warm, Session(warm.engine)) as (session, rival):
         warm.chains.using(session).enqueue(warm.work.s("first"), unique="k")
-        second = pool.submit(warm.chains.enqueue, warm.work.s("second"), unique="k")
+        second = rival(lambda: warm.chains.enqueue(warm.work.s("second"), unique="k"))
+        assert not second.done()
         session.rollback()
         assert second.result().created
     assert [info.args for info in warm.chains.triggers()] == [["second"]]
