@@ -12,11 +12,15 @@ pytestmark = pytest.mark.parametrize("store", ["postgres"], indirect=True)
 
 @pytest.fixture
 def costs(monkeypatch):
-    """The round trips and commits of the statements that write or lock, which leaves out the polls."""
+    """The round trips and commits of the statements that write or lock, which leaves out the polls.
+
+    "with reads" counts every round trip.
+    """
     counts, usual = Counter(), Pipeline._round_trip
 
     def counting(pipeline, statements):
         texts = [sql for sql, _ in (*pipeline._deferred, *statements)]
+        counts["with reads"] += 1
         if any(word in text for text in texts for word in ("UPDATE", "INSERT", "DELETE", "COMMIT")):
             counts["round trips"] += 1
             on_its_own = pipeline._connection.info.transaction_status.name == "IDLE" and "BEGIN" not in texts[0]
@@ -62,13 +66,14 @@ def test_a_hop_costs_two_commits(shop, costs, monkeypatch, discards):
 
 def test_a_tick_costs_the_same_round_trips_however_many_keys_it_has(shop, costs):
     sim, chains = shop.start()
+    sim.advance()  # what only a first poll reads
     spent = []
     for size in (5, 500, 500):  # the last find their keys taken
         for n in range(size):
             chains.enqueue(shop.ok, limits=Limit(f"{size}:{n}", concurrent=1), exclusive=f"{len(spent)}:{n}")
         costs.clear()
         sim._poller.step()
-        spent.append(costs["round trips"])
+        spent.append(costs["with reads"])
     assert len(list(chains.triggers(state="blocked"))) == 500
     assert spent[0] == spent[1] >= spent[2] - 1
 

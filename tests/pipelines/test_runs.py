@@ -189,7 +189,10 @@ def test_a_trigger_pauses_after_failed_runs_in_a_row(shop, tasks, cli):
     next(chains.runs(trigger="t")).retry()
     sim.advance()
     assert night("failed") == "normal"
-    chains.get_run(chains.fire_now("t")).cancel()
+    cancelled = chains.fire_now("t")
+    chains.get_run(cancelled).cancel()
+    sim.advance()
+    assert (chains.get_run(cancelled).outcome, chains.get("t").state, paused) == ("cancelled", "normal", [])
     assert (night("failed"), paused) == ("paused", [chains.get("t").reason])
     assert "2 runs in a row failed" in cli("show", "t")
     assert "paused after failed runs: t" in cli("doctor", "--only", "runs", code=1)
