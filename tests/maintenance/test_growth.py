@@ -78,6 +78,28 @@ def test_a_large_value_is_stored_once_however_many_children_need_it(shop, large)
     assert sorted(run.context.payload["n"] for run in shop.of("ok")) == list(range(30))
 
 
+def test_memory_does_not_grow_with_a_large_result_times_its_children(shop, monkeypatch):
+    result, sent = "x" * 900_000, []
+    give = shop.task("give", lambda task: result)
+    sim, chains = shop.start()
+    sim.takes(give, 10)
+    with chains.transaction() as tx:
+        parent = tx.enqueue(give)
+        for pass_result in [False, True] * 25:
+            parent.then(shop.ok, pass_result=pass_result)
+    sim.advance()
+    # A real broker keeps the messages in another process.
+    monkeypatch.setattr(sim._producer, "publish", lambda body, **_: sent.append(list(body[0]) == [result]))
+    tracemalloc.start()
+    try:
+        sim.advance(10)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sorted(sent) == [False] * 25 + [True] * 25
+    assert peak < 20 * len(result)
+
+
 def test_a_shared_value_lasts_while_a_child_waits_and_then_goes(shop):
     give = shop.task("give", lambda task: current().payload.update(large=LARGE) or LARGE)
     sim, chains = shop.start()

@@ -6,7 +6,7 @@ from celery_chains import Every, Trigger
 from tests.support.relay import Relay
 from tests.support.servers import Postgres
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.worker.support import MORTAL, QUICK, new_shop
+from tests.worker.support import MORTAL, QUICK, SHOP, new_shop
 
 NO_RESENDS = {"chains_lost_after": 15, "chains_resend_after": 3600}
 END_SESSIONS = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND "
@@ -107,4 +107,31 @@ def test_an_outcome_that_neither_the_store_nor_the_disk_takes_is_kept(server):
         worker.wait_for_log(f"[{job.id}] succeeded")
         server.start()
         assert shop.ended(job, "succeeded").result == "released"
+        assert len(shop.runs(job)) == 1
+
+
+FILLS_UP = """
+import sqlalchemy
+
+def limit_pages(connection, *_):
+    # SQLite takes a number below the file's size to mean that it may not grow.
+    connection.execute(f"PRAGMA max_page_count = {1 if os.path.exists('full') else 2**30}")
+
+@signals.worker_init.connect(weak=False)
+def limit_in_workers(**_):
+    sqlalchemy.event.listen(sqlalchemy.pool.Pool, "checkout", limit_pages)
+
+ACTS["hold_and_return_much"] = lambda task: hold(task) and "x" * 500_000
+"""
+
+
+def test_a_full_sqlite_store_is_an_outage_and_gets_the_outcome_once_it_has_room():
+    with new_shop(source=SHOP.read_text() + FILLS_UP) as shop:
+        worker, job = shop.open(concurrency=1), shop.started("hold_and_return_much")
+        (shop.dir / "full").touch()
+        shop.release(job)
+        worker.wait_for_log("is unavailable: database or disk is full")
+        assert shop.firing(job).state == "running"
+        (shop.dir / "full").unlink()
+        assert len(shop.ended(job, "succeeded").result) == 500_000
         assert len(shop.runs(job)) == 1
