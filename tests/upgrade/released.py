@@ -58,12 +58,21 @@ def spool(job):
 
 
 def writes(jobs):
-    from beatstore.rows import NodeRow
+    from beatstore.records import Ending
+    from beatstore.rows import FiringRow, NodeRow
 
-    from beatstore import attempts, nodes
+    from beatstore import attempts, completions, nodes, outbox, polling, shortcut
 
     by = attempts.Claimant("token", "node", False)
-    return {
+    queued, running = database.read(lambda tx: [tx.get(FiringRow, jobs[name].id) for name in ("retrying", "spooled")])
+    report = completions.Report("ended", running.id, running.token, 1, Ending("succeeded", result="1"), running.id)
+    on_postgres = {
+        "complete in one statement": lambda: database.read(lambda tx: shortcut.complete(tx, running, report))
+    }
+    return (on_postgres if app.conf.chains_store_url.startswith("postgresql") else {}) | {
+        "fire": lambda: database.run(lambda tx: polling.fire_due(tx, [jobs["delayed"].id], bool)),
+        "mark": lambda: database.run(lambda tx: outbox.mark_sent(tx, [outbox.Receipt(queued, "celery", 0, None)], 1)),
+        "complete": lambda: database.run(lambda tx: completions.record(tx, report)),
         "enqueue": lambda: chains.enqueue(add.s(1, 2)),
         "empty batch": lambda: chains.batch([]),
         "start": jobs["held"].start,
@@ -83,9 +92,10 @@ jobs = fill()
 note(event="filled", ids=json.dumps({name: job.id for name, job in jobs.items()}))
 journal.wait_for(event="killed")
 spool(jobs["spooled"])
+late_writes = writes(jobs)
 note(event="spooled")
 journal.wait_for(event="migrated")
-for name, write in writes(jobs).items():
+for name, write in late_writes.items():
     try:
         write()
     except Exception as error:

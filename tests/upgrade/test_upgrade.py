@@ -1,9 +1,14 @@
 """A store that the released code has written, with its own processes, is migrated and run to its end."""
 
+import contextlib
 import json
 import os
+import re
+import sqlite3
 import subprocess
+import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,16 +16,20 @@ import sqlalchemy as sa
 
 from beatstore.db import versions
 from beatstore.db.database import Database
+from beatstore.engine import completions
+from beatstore.engine.history import Ending
 from celery_chains import Key, SchemaMismatch
 from tests.db.test_schema import described
 from tests.support.brokers import new_broker, new_result_backend
 from tests.support.needs import ROOT
 from tests.support.project import Project
+from tests.support.simulated import at
 from tests.support.stores import new_store
 from tests.support.waiting import TIMEOUT, wait_until
 from tests.worker.support import MORTAL, SHOP, Shop
 
 RELEASE = "bf82c5b"
+NO_SUCH_COLUMN = r"no such column|has no column named|Unknown column|column .* does not exist"
 SOURCE = """
 @app.task(bind=True, shared=False)
 def hand_on(self, queue):
@@ -84,7 +93,9 @@ def test_work_in_every_state_is_finished_after_the_upgrade(store, released):
         before = contents(store)
         shop.journal.note(event="migrated")
         assert client.wait() == 0
-        assert (len(shop.journal.entries(event="refused")), shop.journal.entries(event="accepted")) == (12, [])
+        refused = {entry["name"]: entry["error"] for entry in shop.journal.entries(event="refused")}
+        assert (len(refused), shop.journal.entries(event="accepted")) == (15 + (store.kind == "postgres"), [])
+        assert {name: error for name, error in refused.items() if not re.search(NO_SUCH_COLUMN, error)} == {}
         assert contents(store) == before
         (unnamed,) = (each for each in shop.chains.triggers() if each.args == ["hunter", "2"])
         assert unnamed.name.startswith("shop.add~") and "shop.add(" not in str(before)
@@ -116,34 +127,104 @@ def test_beat_migrates_its_private_file_by_itself(released):
     with new_broker("filesystem") as broker, Project(source, None, broker, settings) as project:
         old = project.beat(env=as_released(project, released))
         old.wait_for_log("Sending due task")
+        (file,) = project.dir.glob("*.chains.sqlite3")
+
+        def column(query):
+            with contextlib.closing(sqlite3.connect(file)) as connection:
+                return {value for (value,) in connection.execute(query)}
+
+        history = wait_until(lambda: column("SELECT id FROM chains_history"))
         old.kill()
+        triggers = column("SELECT id FROM chains_triggers")
         project.beat().wait_for_log("Sending due task")
+        assert column("SELECT version_num FROM chains_version") == {versions.REVISION}
+        assert column("SELECT id FROM chains_triggers") == triggers
+        assert column("SELECT id FROM chains_history") >= history
 
 
-def test_an_interrupted_migration_can_be_run_again(store):
-    database, left = Database(store.url, store.prefix), []
+@pytest.fixture(scope="module")
+def released_rows(released):
+    """The rows that `simulated.py` leaves, by table."""
+    url = f"sqlite:///{released}/store.sqlite3"
+    script = Path(__file__).with_name("simulated.py")
+    subprocess.run([sys.executable, script, url], env=os.environ | {"PYTHONPATH": str(released)}, check=True)
+    with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+        (tables := sa.MetaData()).reflect(connection)
+        return {
+            name.removeprefix("chains_"): [dict(row) for row in connection.execute(table.select()).mappings()]
+            for name, table in tables.tables.items()
+            if name != "chains_version"
+        }
+
+
+def released_store(store, rows):
+    database = Database(store.url, store.prefix)
     versions.replay_migrations(database.url, store.prefix, "0001")
+    with sa.create_engine(store.url, poolclass=sa.NullPool).begin() as connection:
+        connection.exec_driver_sql(f"DELETE FROM {store.prefix}meta")
+        for name, some in rows.items():
+            if some:
+                columns = [sa.column(column) for column in some[0] if column != "seq"]
+                values = [{column.name: row[column.name] for column in columns} for row in some]
+                connection.execute(sa.table(store.prefix + name, *columns).insert(), values)
+    return database
+
+
+def migrate_with_interruptions(database):
+    """Interrupt ever later, at the very end, and wherever MySQL has just committed a change of rows by itself."""
+    writes, stopped_at = [], set()
 
     def interrupt(connection, cursor, statement, *_):
-        if not statement.lstrip().upper().startswith(("SELECT", "SHOW", "PRAGMA", "DESCRIBE")) and not left.pop():
+        if (verb := statement.split()[0].upper()) in ("SELECT", "SHOW", "PRAGMA", "DESCRIBE"):
+            return
+        changed_rows = [each in ("INSERT", "UPDATE", "DELETE") for each in writes[-2:]]
+        is_last = statement.startswith(f"UPDATE {database.config.prefix}version")
+        has_committed_rows = connection.dialect.name in ("mysql", "mariadb") and changed_rows == [True, False]
+        is_turn = len(writes) == 3 ** len(stopped_at) or has_committed_rows or is_last
+        if is_turn and statement not in stopped_at:
+            stopped_at.add(statement)
             raise KeyboardInterrupt
+        writes.append(verb)
 
     sa.event.listen(sa.Engine, "before_cursor_execute", interrupt)
     try:
-        for steps in (*range(1, 20), *range(20, 1000, 13)):
-            left[:] = range(steps + 1)
+        while True:
+            writes.clear()
             try:
                 database.migrate()
-                break
+                return len(stopped_at)
             except KeyboardInterrupt:
                 assert database.found_version() == "0001"
     finally:
         sa.event.remove(sa.Engine, "before_cursor_execute", interrupt)
-    assert steps > 3
+
+
+def test_an_interrupted_migration_can_be_run_again_and_its_schedules_carry_on(shop, store, released_rows):
+    database = released_store(store, released_rows)
+    assert migrate_with_interruptions(database) > 3
     with new_store(store.kind) as other:
-        fresh = Database(other.url, other.prefix)
-        assert database.open() != fresh.open()
-        assert described(database) == described(fresh)
+        straight = released_store(other, released_rows)
+        straight.migrate()
+        assert described(database) == described(straight)
+        ours, theirs = (
+            {name.removeprefix(each.prefix): rows for name, rows in contents(each).items()} for each in (store, other)
+        )
+        assert ours == theirs
+
+    shop.task("slow")
+    sim, chains = shop.start(at(400))
+    missed = [(each.scheduled_at, each.count, each.ran_late) for each in chains.misfires(trigger="tick")]
+    skipped = [each.reason for each in chains.misfires(trigger="busy")]
+    assert (missed, skipped) == ([(at(60), 5, 1)], ["overlap"])
+    sim.advance(30)  # past the next slot of each, while the firings of the release before still run
+    assert (shop.names, len(list(chains.running()))) == (["ok"], 2)
+    for row in released_rows["firings"]:
+        report = completions.Report("ended", row["id"], row["token"], 1, Ending("succeeded"), row["trigger_id"])
+        assert sim._beat.run(partial(completions.record, report=report))
+    sim.advance(60)
+    assert [run.context.scheduled_at for run in shop.of("slow")] == [at(480)]
+    assert [run.args for run in shop.of("ok") if run.args] == [("in line",)]
+    assert shop.outcomes(trigger="busy") == ["succeeded"] * 2
 
 
 def test_a_store_names_the_oldest_release_that_may_use_it(shop, store):
