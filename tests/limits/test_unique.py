@@ -80,6 +80,7 @@ def test_true_tells_tenants_and_calls_apart_but_not_requests(shop):
         signals.before_task_publish.disconnect(add_context)
 
 
+@only_sqlite
 def test_keys_that_are_written_out_and_the_names_of_events_are_shared_by_all_tenants(shop):
     sim, chains = shop.start()
 

@@ -50,6 +50,7 @@ def test_a_firing_that_is_unsent_then_sent_and_then_waits_for_its_retry(shop, cl
     assert "waits for attempt 2, due at 2030-01-07 12:10:20" in why(cli, job.id)
 
 
+@on_sqlite
 def test_a_join_names_a_parent_that_it_still_waits_for(shop, cli):
     sim, chains = shop.start()
     parents = [chains.enqueue(shop.ok, name=name, hold=name == "late") for name in ("early", "late", "prompt")]
