@@ -7,7 +7,7 @@ from beatstore.commands import declarations, deploying
 from beatstore.commands.declarations import ROWS
 from beatstore.db.transaction import Tx, chunks
 from beatstore.model import Key
-from beatstore.model.cluster_rows import DeclarationRow, RowRunRow
+from beatstore.model.cluster_rows import IS_LIVE, DeclarationRow, RowRunRow
 from beatstore.model.states import EntryKind
 
 
@@ -47,4 +47,4 @@ def forget_runs(tx: Tx, runs: Sequence[RowRunRow]) -> None:
 def is_followed(tx: Tx) -> bool:
     """Whether a live scheduler follows the rows."""
     live = "SELECT d.triggers FROM {node_declarations} d JOIN {nodes} n ON n.id = d.id "
-    return deploying.follows_rows(map(json.loads, tx.column(live + "WHERE n.seen_at + n.lost_after >= {now}")))
+    return deploying.follows_rows(map(json.loads, tx.column(f"{live}WHERE {IS_LIVE}")))

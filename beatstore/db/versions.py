@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from beatstore.db import schema, urls
 from beatstore.db.transaction import Tx
 from beatstore.model import new_id
+from beatstore.model.cluster_rows import IS_LIVE
 from beatstore.model.errors import NodesAlive, SchemaMismatch, StoreUnavailable
 
 REVISION = "0002"
@@ -54,7 +55,7 @@ def check(tx: Tx, version: str, where: str) -> None:
 
 def refuse_live_nodes(tx: Tx, where: str) -> None:
     """Before a migration that the running release could not survive."""
-    if live := tx.column("SELECT name FROM {nodes} WHERE seen_at + lost_after >= {now} ORDER BY name"):
+    if live := tx.column(f"SELECT name FROM {{nodes}} WHERE {IS_LIVE} ORDER BY name"):
         raise NodesAlive(
             f"The store at {where} cannot be migrated while nodes of the release before use it. Stop these first: "
             f"{', '.join(live)}. One that was killed counts as stopped after chains_lost_after."

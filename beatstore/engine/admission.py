@@ -10,11 +10,11 @@ from beatstore.engine import limits, outbox
 from beatstore.engine.settlement import Settlement
 from beatstore.model import SECOND
 from beatstore.model.limits import Use, ids_of, to_text
-from beatstore.model.rows import FiringRow
+from beatstore.model.rows import DEFAULT_PRIORITY, FiringRow
 from beatstore.model.states import Holds
 
 #: How long a worker waits for a start under a rate. For any longer, the firing goes back to the store.
-_PATIENCE = SECOND // 4
+_LONGEST_WAIT = SECOND // 4
 
 
 class CannotWait(Exception):
@@ -37,10 +37,10 @@ def admit(tx: Tx, id: str, token: str, uses: Sequence[Use], message: str | None,
     held, wanted = ids_of(firing.limits) if firing.holds else set(), ids_of(text := to_text(uses))
     keys = tx.lock_or_add(map(limits.blank, held | wanted))
     tx.read_clock()
-    limits.state(keys, uses, tx.now if text != firing.limits else firing.limits_at or 0)
+    limits.set_numbers(keys, uses, tx.now if text != firing.limits else firing.limits_at or 0)
     new, paced = [keys[id] for id in wanted - held], [keys[id] for id in wanted if keys[id].spacing]
     start = max([tx.now, *(key.started_at + (key.spacing or 0) for key in paced if key.started_at)])
-    must_wait = limits.refusing(tx, new) or start > tx.now + (0 if tx.config.clock else _PATIENCE)
+    must_wait = limits.refusing(tx, new) or start > tx.now + (0 if tx.config.clock else _LONGEST_WAIT)
     if must_wait and not (is_stored or message):
         raise CannotWait
     with Settlement(tx) as work:
@@ -51,7 +51,7 @@ def admit(tx: Tx, id: str, token: str, uses: Sequence[Use], message: str | None,
             firing.started_at = None if firing.started_at == firing.claimed_at else firing.started_at
             firing.next_message, firing.turn = (
                 message or firing.next_message,
-                -5 if firing.turn is None else firing.turn,
+                -DEFAULT_PRIORITY if firing.turn is None else firing.turn,
             )
             outbox.queue(work, firing, tx.now)
         else:
@@ -59,7 +59,7 @@ def admit(tx: Tx, id: str, token: str, uses: Sequence[Use], message: str | None,
                 limits.take(tx, key)
             for key in paced:
                 key.started_at, key.sent_at = start, max(start, key.sent_at or 0)
-            firing.holds = limits.holding(paced) if uses else None
+            firing.holds = limits.kind_of_hold(paced) if uses else None
         for row in (firing, *keys.values()):
             tx.save(row)
     return None if must_wait else start - tx.now

@@ -14,7 +14,7 @@ from beatstore.engine import children, outbox, timing, trigger_state, values, wa
 from beatstore.engine.agenda import Agenda
 from beatstore.engine.run_rows import create_run
 from beatstore.model import DEFAULT_GROUP, new_id
-from beatstore.model.rows import BatchRow, FiringRow, TriggerRow
+from beatstore.model.rows import DEFAULT_PRIORITY, BatchRow, FiringRow, TriggerRow
 from beatstore.model.states import Canvas, ParentKind, Stage
 from beatstore.model.transitions import Transition
 
@@ -85,7 +85,7 @@ def start_steps(work: Agenda, canvas: FiringRow) -> None:
         canvas.run_id = canvas.id
     if (batch := tx.get(BatchRow, canvas.id, tx.past_snapshot)) is None:
         trigger = tx.get(TriggerRow, canvas.trigger_id or "")
-        store_steps(tx, canvas, json.loads(str(canvas.message)), trigger.priority if trigger else 5)
+        store_steps(tx, canvas, json.loads(str(canvas.message)), trigger.priority if trigger else DEFAULT_PRIORITY)
         batch = tx.get(BatchRow, canvas.id)
     assert batch is not None
     if batch.run_id != canvas.run_id:  # it waited for a trigger, whose run nobody knew

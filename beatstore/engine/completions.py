@@ -14,7 +14,7 @@ from beatstore.engine.history import Ending
 from beatstore.engine.settlement import Settlement
 from beatstore.model import SECOND, Outcome
 from beatstore.model.events import EventKind
-from beatstore.model.rows import FiringRow, TriggerRow
+from beatstore.model.rows import DEFAULT_PRIORITY, FiringRow, TriggerRow
 from beatstore.model.states import Canvas, FiringState
 from beatstore.model.text import as_reason
 from beatstore.model.transitions import Transition
@@ -167,7 +167,7 @@ def _replace(work: Settlement, firing: FiringRow, trigger: TriggerRow | None, re
     Transition.EXPAND.apply(firing)
     firing.canvas, firing.payload = Canvas(plan["canvas"]), report.ending.payload or firing.payload
     firing.token = firing.node = firing.progress = firing.reason = None
-    canvases.store_steps(tx, firing, plan, trigger.priority if trigger else 5, depth)
+    canvases.store_steps(tx, firing, plan, trigger.priority if trigger else DEFAULT_PRIORITY, depth)
     work.children.clear()  # its callbacks are not among them
     work.canvases.append(firing)
     return None

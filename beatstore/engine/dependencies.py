@@ -121,8 +121,7 @@ def _job(tx: Tx, id: str) -> Parent | None:
         return finished
     if firing := tx.get(FiringRow, id, "lock"):  # removed, but still running
         return firing
-    record = history.latest(tx, id)
-    return None if record is None or record.outcome == Outcome.NOT_EXECUTED else record
+    return _last_outcome(tx, id)
 
 
 def _revived_here(tx: Tx, id: str) -> bool:
@@ -146,6 +145,10 @@ def _write_to(tx: Tx, parent: Parent) -> None:
 def _finished(tx: Tx, id: str) -> RecordRow | None:
     if tx.rows("SELECT 1 FROM {triggers} WHERE id = :id UNION ALL SELECT 1 FROM {firings} WHERE id = :id", id=id):
         return None
+    return _last_outcome(tx, id)
+
+
+def _last_outcome(tx: Tx, id: str) -> RecordRow | None:
     record = history.latest(tx, id)
     return None if record is None or record.outcome == Outcome.NOT_EXECUTED else record
 

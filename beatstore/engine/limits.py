@@ -31,7 +31,7 @@ def blank(id: str) -> LimitRow:
     return LimitRow(id, id.removeprefix(PREFIX))
 
 
-def state(keys: Keys, uses: Iterable[Use], at: int) -> None:
+def set_numbers(keys: Keys, uses: Iterable[Use], at: int) -> None:
     """Give the keys the numbers of these uses. The newest holds, and none takes away a number that it leaves out."""
     for use in uses:
         if use.key is not None:
@@ -71,7 +71,7 @@ def take(tx: Tx, key: LimitRow) -> None:
         key.sent_at = _next_start(tx, key)
 
 
-def holding(keys: Iterable[LimitRow]) -> Holds:
+def kind_of_hold(keys: Iterable[LimitRow]) -> Holds:
     return Holds.PLACES_WITH_RATE if any(key.spacing for key in keys) else Holds.PLACES
 
 
@@ -115,7 +115,7 @@ def _needed(keys: Keys, limits: str | None) -> list[LimitRow] | None:
 def _let_go(work: Agenda, firing: FiringRow, needed: Sequence[LimitRow]) -> None:
     for key in needed:
         take(work.tx, key)
-    firing.holds, firing.line = holding(needed), None
+    firing.holds, firing.line = kind_of_hold(needed), None
     outbox.queue(work, firing, work.tx.now)
 
 
@@ -125,7 +125,7 @@ def _receive(work: Agenda, keys: Keys, arrivals: list[FiringRow]) -> None:
         if (needed := _needed(keys, firing.limits)) is None:
             firing.send_at = tx.now + _SOON
         else:
-            state(keys, from_text(firing.limits), firing.limits_at or 0)
+            set_numbers(keys, from_text(firing.limits), firing.limits_at or 0)
             firing.limits_at, ready[firing] = None, needed
         tx.save(firing)
     for firing in sorted(ready, key=_place):
@@ -169,7 +169,7 @@ def _serve(work: Agenda, keys: Keys, line: LineRow, next_line: LineRow | None = 
     _lock_free(tx, keys, ids_of(line.limits))
     if (needed := _needed(keys, line.limits)) is None:
         return False
-    state(keys, from_text(line.limits), 0)  # a key that no line waited for may have been forgotten
+    set_numbers(keys, from_text(line.limits), 0)  # a key that no line waited for may have been forgotten
     tx.save(line)
     tightest = min(needed, key=lambda key: _room(tx, key))
     if not (room := _room(tx, tightest)):

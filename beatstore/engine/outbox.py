@@ -100,23 +100,21 @@ def take(work: Agenda, ids: Sequence[str]) -> list[str]:
 
 def mark_sent(tx: Tx, receipts: Iterable[Receipt], resend_after: int) -> None:
     """Note that the broker has these messages. A firing that a worker has claimed or sent back meanwhile is left."""
-    alike: dict[tuple[str, int, int | None, int, int], list[str]] = defaultdict(list)
+    alike: dict[tuple[str, int, int | None, int], list[str]] = defaultdict(list)
     untracked = []
     for firing, queue_name, priority, lifetime in receipts:
         if firing.tracked:
-            # What keeps vanishing is sent ever more seldom, but a few faults in a row do not slow recovery.
-            doublings = min(max(firing.resends - 2, 0), 6)
-            alike[queue_name, priority, lifetime, firing.sends, doublings].append(firing.id)
+            alike[queue_name, priority, lifetime, firing.sends].append(firing.id)
         else:
             untracked.append(firing.id)
-    for (queue_name, priority, lifetime, sends, doublings), ids in alike.items():
+    for (queue_name, priority, lifetime, sends), ids in alike.items():
         for some in chunks(ids):
             tx.execute(
                 _MARK_SENT,
                 ids=some,
                 sends=sends,
                 at=tx.now,
-                check=tx.now + resend_after * 2**doublings,
+                check=tx.now + resend_after,
                 queue=queue_name,
                 priority=priority,
                 expires=None if lifetime is None else tx.now + lifetime,

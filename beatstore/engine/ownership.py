@@ -5,6 +5,7 @@ has nodes. Otherwise any app's nodes will do: a client may go by another name th
 """
 
 from beatstore.db.transaction import Tx
+from beatstore.model.cluster_rows import IS_LIVE
 from beatstore.model.rows import FiringRow, TriggerRow
 
 _HAS_NODES = "SELECT 1 FROM {nodes} n WHERE n.app = %s AND n.has_scheduler"
@@ -27,5 +28,5 @@ def is_ours(tx: Tx, firing: FiringRow, app: str) -> bool:
 
 
 def has_live_scheduler(tx: Tx, app: str) -> bool:
-    query = "SELECT 1 FROM {nodes} WHERE app = :app AND kind = 'scheduler' AND seen_at + lost_after >= {now}"
+    query = "SELECT 1 FROM {nodes} WHERE app = :app AND kind = 'scheduler' AND " + IS_LIVE
     return bool(tx.rows(query, app=app))

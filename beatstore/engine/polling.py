@@ -24,15 +24,17 @@ def due(tx: Tx, app: str, ahead: int, limit: int, triggers: bool = True, also: s
     `also` is a further condition on the triggers.
     """
     horizon = tx.dialect.once("{now} + :ahead")
+    # Just after a burst, MariaDB would rather read a whole table than its index.
+    by_send_at, by_due_at = tx.dialect.using("{firings}_send_at"), tx.dialect.using("{triggers}_due_at")
     query = (
-        f"SELECT * FROM (SELECT 1 AS kind, id, send_at - {{now}} AS wait FROM {{firings}} t "
+        f"SELECT * FROM (SELECT 1 AS kind, id, send_at - {{now}} AS wait FROM {{firings}} t {by_send_at} "
         f"WHERE send_at <= {horizon} AND {OURS} ORDER BY send_at LIMIT {limit}) f "
         f"UNION ALL SELECT * FROM (SELECT 1 AS kind, id, due_at - {{now}} AS wait FROM {{limits}} "
         f"WHERE due_at <= {horizon} ORDER BY due_at LIMIT {limit}) l"
     )
     if triggers:
         query += (
-            f" UNION ALL SELECT * FROM (SELECT 0 AS kind, id, due_at - {{now}} AS wait FROM {{triggers}} t "
+            f" UNION ALL SELECT * FROM (SELECT 0 AS kind, id, due_at - {{now}} AS wait FROM {{triggers}} t {by_due_at} "
             f"WHERE due_at <= {horizon} AND {OURS} {also} ORDER BY priority DESC, due_at, id LIMIT {limit}) t"
         )
     found: tuple[list[str], list[str]] = ([], [])

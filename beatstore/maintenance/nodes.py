@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from beatstore.db.sql import copy_of
 from beatstore.db.transaction import Tx, chunks
-from beatstore.model.cluster_rows import NodeRow
+from beatstore.model.cluster_rows import IS_LIVE, NodeRow
 from beatstore.model.states import NodeKind
 
 
@@ -69,7 +69,7 @@ def leave(tx: Tx, node_id: str) -> None:
 
 def served_queues(tx: Tx) -> set[str]:
     """The queues of the workers that are alive and report."""
-    served = tx.column("SELECT queues FROM {nodes} WHERE seen_at + lost_after >= {now}")
+    served = tx.column("SELECT queues FROM {nodes} WHERE " + IS_LIVE)
     return {queue for names in served for queue in json.loads(names)}
 
 

@@ -35,6 +35,10 @@ class RowRunRow(Row):
     ran_at: int
 
 
+#: The condition on a row of `nodes` that it is live.
+IS_LIVE = "seen_at + lost_after >= {now}"
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class NodeRow(Row):
     """A scheduler or a worker, as of its last heartbeat."""

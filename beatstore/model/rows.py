@@ -23,6 +23,7 @@ from beatstore.model.states import (
 )
 
 NO_ARGUMENTS = '{"args":[],"kwargs":{},"options":{}}'
+DEFAULT_PRIORITY = 5
 NO_PAYLOAD = "{}"
 #: The `live_schedule` of a parked trigger that stands for a refused declaration.
 UNUSABLE = "never"
@@ -68,7 +69,7 @@ class TriggerRow(Row):
     own_calendar: str | None = None
     jitter: int = 0
     deadline: int | None = None  # a slot later than this is dropped whatever the misfire policy
-    priority: int = 5
+    priority: int = DEFAULT_PRIORITY
     overlap: Overlap = Overlap.ALLOW_ALL
     misfire: Misfire = Misfire.FIRE_ONCE
     exclusive_name: str | None = None

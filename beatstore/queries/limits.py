@@ -23,7 +23,7 @@ def in_use(tx: Tx) -> list[tuple[LimitRow, int]]:
     keys = {id: limits.blank(id) for id in waiting} | {row.id: row for row in rows}
     keys |= {row.id: row for row in tx.find(LimitRow, "id", waiting.keys() - {row.id for row in rows})}
     for line in lines:
-        limits.state(keys, from_text(line.limits), 0)
+        limits.set_numbers(keys, from_text(line.limits), 0)
     return sorted(((key, waiting[id]) for id, key in keys.items()), key=lambda each: (each[0].name, each[0].id))
 
 

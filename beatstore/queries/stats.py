@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from beatstore.db.transaction import Tx
 from beatstore.engine import polling
 from beatstore.model import State
-from beatstore.model.cluster_rows import DeadNodeRow, NodeRow
+from beatstore.model.cluster_rows import IS_LIVE, DeadNodeRow, NodeRow
 from beatstore.model.rows import LinkRow, RunRow, TriggerRow
 from beatstore.model.states import NodeKind, Paused
 from beatstore.queries import listings
@@ -50,8 +50,7 @@ def live_nodes(tx: Tx, kind: NodeKind) -> list[NodeRow]:
 
 def live_counts(tx: Tx) -> dict[str, int]:
     """How many nodes of each kind are alive."""
-    query = "SELECT kind, COUNT(*) FROM {nodes} WHERE seen_at + lost_after >= :moment GROUP BY kind"
-    return dict(map(tuple, tx.rows(query, moment=tx.now)))
+    return dict(map(tuple, tx.rows(f"SELECT kind, COUNT(*) FROM {{nodes}} WHERE {IS_LIVE} GROUP BY kind")))
 
 
 def links(tx: Tx) -> list[LinkRow]:

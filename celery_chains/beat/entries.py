@@ -19,7 +19,7 @@ from beatstore.schedules import Crontab, Schedule
 from celery_chains.client import calls, definitions
 from celery_chains.client.trigger import Trigger
 from celery_chains.core import packing
-from celery_chains.core.messages import Call, plain_options
+from celery_chains.core.messages import ONLY_OURS, Call, plain_options
 from celery_chains.core.runtime import Runtime
 from celery_chains.core.schedules import app_zone, as_schedule, is_storable
 
@@ -100,7 +100,7 @@ def entry_row(runtime: Runtime, key: Key, entry: Any, reports: bool, track_all: 
     if entry.schedule is None:
         raise InvalidTrigger("The entry has no schedule.")
     schedule = as_schedule(entry.schedule, app_zone(runtime.app)) if is_storable(entry.schedule) else None
-    if misplaced := sorted({"limits", "exclusive", "wait_for", "unique", "debounce"}.intersection(options)):
+    if misplaced := sorted(ONLY_OURS.intersection(options)):
         raise InvalidTrigger(
             f'`{misplaced[0]}` is no option of Celery. Fields of ours go in "options": {{"chains": ...}}.'
         )

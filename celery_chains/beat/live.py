@@ -21,7 +21,7 @@ _IDLE = 5.0  # seconds until the next look at one that is paused, blocked or rai
 
 def _other_trouble(tx: Tx, key: Key) -> str | None:
     """The reason that a trigger should show once its schedule answers again."""
-    return trigger_state.reason_after(next(iter(listings.history(tx, 1, trigger=key)), None))
+    return trigger_state.reason_after(listings.last_record(tx, key))
 
 
 class LiveSchedules:

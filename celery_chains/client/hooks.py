@@ -10,8 +10,7 @@ from celery import signals
 from beatstore.model.errors import InvalidTrigger
 from celery_chains.client import eager, plugins
 from celery_chains.core import context
-
-_ONLY_STORED = frozenset(("limits", "wait_for", "unique", "debounce"))
+from celery_chains.core.messages import ONLY_OURS
 
 
 @functools.cache
@@ -24,8 +23,8 @@ def install() -> None:
 
 def refuse_our_fields(usual: Callable[..., Any], name: str, *args: Any, **options: Any) -> Any:
     """Stands in front of the app's `send_task`, where Celery would ignore them."""
-    if not _ONLY_STORED.isdisjoint(options) and (
-        ours := _ONLY_STORED.intersection(options).difference(options.get("stamped_headers") or ())
+    if not ONLY_OURS.isdisjoint(options) and (
+        ours := ONLY_OURS.intersection(options).difference(options.get("stamped_headers") or ())
     ):
         raise InvalidTrigger(f"`{min(ours)}` works only through the store. Give the signature of {name} to enqueue.")
     return usual(name, *args, **options)

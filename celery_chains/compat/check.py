@@ -27,7 +27,7 @@ LIBRARIES = {
             "celery": "Celery.send_task Celery.producer_or_acquire Celery._backend",
             "celery._state": "_tls.current_app _set_current_app",
             "celery.app.task": "Task.__trace__ Task._get_exec_options Task.on_replace Task.replace Task.start_strategy "
-            "Task.Request Task.Strategy",
+            "Task.Request Task.Strategy Task.signature_from_request",
             "celery.app.trace": "TraceInfo build_tracer trace_ok_t",
             "celery.backends.base": "Backend.on_task_call",
             "celery.bootsteps": "Blueprint().on_stopped",
@@ -36,7 +36,8 @@ LIBRARIES = {
             "celery.local": "Proxy._get_current_object",
             "celery.schedules": "crontab()._orig_minute crontab()._orig_hour",
             "celery.utils.dispatch": "Signal._live_receivers",
-            "celery.worker.request": "Request._already_revoked Request._already_cancelled Request.on_success",
+            "celery.worker.request": "Request._already_revoked Request._already_cancelled Request.on_success "
+            "Request.request_dict Request.worker_pid",
             "celery.worker.consumer": "Consumer.update_strategies",
             "celery.worker.state": "requests reserved_requests active_requests revoked should_terminate task_ready "
             "all_total_count",

@@ -32,10 +32,14 @@ from celery_chains.core.checks import check_options, checked_name
 
 #: Our fields that `.set(...)` may give a task's signature, and the rest, which are refused there.
 _SETTABLE = ("limits", "exclusive", "wait_for")
-OUR_FIELDS = frozenset(
-    f"{' '.join(_SETTABLE)} name group schedule start_at end_at at delay calendar jitter fire_priority overlap "
-    "overlap_scope misfire recover after on pass_result payload keep_payload finish_within on_late on_failure "
-    "pause_after_failures description hold unique unique_until debounce debounce_max".split()
+#: Our fields that a call of Celery's own is refused for. The others are words that an app may pass for its own ends.
+ONLY_OURS = frozenset(
+    f"{' '.join(_SETTABLE)} fire_priority overlap overlap_scope misfire recover pass_result keep_payload finish_within "
+    "on_late pause_after_failures unique unique_until debounce debounce_max".split()
+)
+OUR_FIELDS = ONLY_OURS.union(
+    ("name", "group", "description", "schedule", "start_at", "end_at", "at", "delay", "calendar", "jitter"),
+    ("after", "on", "on_failure", "payload", "hold"),
 )
 
 

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 _BACK_OFF = 1.0  # seconds without a try, after the store was found to be down
 _MARK_DELAY = 0.5
-_IMPATIENCE = 30.0
+_BRIEF_WAITS_FOR = 30.0  # seconds
 _TIME_TO_SEND = outbox.LEASE / SECOND - 2  # the rest of the lease is for marking
 
 
@@ -51,7 +51,7 @@ class Dispatcher:
         self._marking = False
         self._send_until: weakref.WeakKeyDictionary[Tx, float] = weakref.WeakKeyDictionary()
         self._outage: StoreUnavailable | None = None
-        self._down_until = self._impatient_until = 0.0
+        self._down_until = self._brief_waits_until = 0.0
         #: Set when another connection has failed. Ours may still answer, from a server that is no longer the store.
         self.store_in_doubt = False
         self._unmarkable = Blocked()
@@ -100,7 +100,7 @@ class Dispatcher:
 
         Once a held row has kept it waiting, it hardly waits for a while: a batch's members all need the same row.
         """
-        lock_wait = BRIEF_WAIT if time.monotonic() < self._impatient_until else None
+        lock_wait = BRIEF_WAIT if time.monotonic() < self._brief_waits_until else None
         try:
             if claimed and not lock_wait and childless.may_serve(self.runtime.database.config.dialect, claimed, report):
                 counted, tx = self.commit(lambda tx: childless.complete(tx, claimed, report), atomic=False)
@@ -108,7 +108,7 @@ class Dispatcher:
                     return counted, tx
             return self.commit(lambda tx: completions.record(tx, report), lock_wait=lock_wait)
         except LockBusy:
-            self._impatient_until = time.monotonic() + _IMPATIENCE
+            self._brief_waits_until = time.monotonic() + _BRIEF_WAITS_FOR
             raise
 
     def _is_ours(self, tx: Tx, firing: FiringRow) -> bool:

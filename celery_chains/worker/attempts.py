@@ -76,7 +76,7 @@ class Attempts:
     def _in_pool(self) -> dict[str, int]:
         """By token, the live pool processes that have accepted a request and not returned its result."""
         found = self.requests() if workers.has_processes(self.worker.pool) else ()
-        accepted = (each for each in found if each.delivery and each.worker_pid and not hasattr(each, "left_pool"))
+        accepted = (each for each in found if each.delivery and each.worker_pid and not each.left_pool)
         return {each.delivery.token: each.worker_pid for each in accepted if _exists(each.worker_pid)}
 
     def _alive(self) -> set[str]:

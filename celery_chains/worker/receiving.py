@@ -37,7 +37,7 @@ class _TrackedRequest(workers.RequestMixin):
 
     receiver: Receiver
     delivery: Delivery | None = None
-    _failing = False
+    left_pool = _failing = False
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)

@@ -14,7 +14,7 @@ from celery_chains.core.events import log
 
 T = TypeVar("T")
 
-_PATIENCE = 3600  # seconds; not for ever, since a result backend that is set up wrongly also looks unavailable
+_TIMEOUT = 3600  # seconds; not for ever, since a result backend that is set up wrongly also looks unavailable
 
 
 class TaskScope(Scope):
@@ -28,7 +28,7 @@ class TaskScope(Scope):
             interval_start=0.25,
             interval_step=0.25,
             interval_max=5,
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
         return result
 

@@ -107,7 +107,7 @@ class WorkerNode(Node):
         """The steps of a replacement that stays Celery's own make no claims, so the store knows only this of them."""
         held, running = set(), {}
         for request in self.attempts.requests():
-            if request.delivery and not hasattr(request, "left_pool"):
+            if request.delivery and not request.left_pool:
                 header = request.delivery.step_of or request.delivery.header
                 if header and header.follows and (workers.is_reserved(request) or request.eta):
                     held.add(header.follows)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tests.faults.link_model import ANY_OUTCOME, CONDITIONS, Links, child_name, is_met
-from tests.faults.resend_model import GRACE, LANES, LEASE, RESEND_AFTER, Queues, wait_after
+from tests.faults.resend_model import GRACE, LANES, LEASE, RESEND_AFTER, Queues
 
 MISFIRE_THRESHOLD = 60
 MAX_RECOVERIES = 3
@@ -51,7 +51,6 @@ class Firing:
     unmarked: int | None = None  # the copy whose mark would count
     marked: int | None = None
     overdue: int | None = None
-    resends: int = 0
     ran_unreported: bool = False  # which the store cannot know
 
     @property
@@ -104,7 +103,7 @@ class Model:
         if firing is None or firing.unmarked != copy:
             return False
         firing.due = firing.unmarked = None
-        firing.marked, firing.overdue = self.now, self.now + wait_after(firing.resends)
+        firing.marked, firing.overdue = self.now, self.now + RESEND_AFTER
         return True
 
     def overdue(self, within=0):
@@ -124,7 +123,6 @@ class Model:
                 firing.overdue = min(firing.overdue, self.now)
 
     def resend(self, firing):
-        firing.resends += 1
         self._send(firing)
 
     def give_up(self, firing):
@@ -149,7 +147,7 @@ class Model:
         elif outcome == "retry" or recovers:
             firing.attempt, firing.recoveries = firing.attempt + 1, firing.recoveries + recovers
             firing.token, firing.node, firing.due = None, None, self.now + delay
-            firing.resends, firing.ran_unreported = firing.resends if recovers else 0, False
+            firing.ran_unreported = False
             if not delay:
                 self._send(firing)
         else:

@@ -17,11 +17,6 @@ def doubled(times):
     return min(RESEND_AFTER * 2 ** max(times, 0), LONGEST_WAIT)
 
 
-def wait_after(resends):
-    """The wait doubles from the third resend on."""
-    return doubled(resends - 2)
-
-
 @dataclass
 class Lane:
     reached: float = float("-inf")  # when the newest message that a worker has told of was sent

@@ -356,6 +356,6 @@ def test_cancelling_a_blocked_plain_run_ends_its_chord_and_removing_a_blocked_jo
 @only_sqlite
 def test_our_fields_are_refused_on_a_call_that_does_not_go_to_the_store(shop):
     shop.start()
-    for fields in ({"wait_for": "go"}, {"limits": ONE}, {"unique": True}):
+    for fields in ({"wait_for": "go"}, {"limits": ONE}, {"unique": True}, {"exclusive": "x"}, {"recover": True}):
         with pytest.raises(InvalidTrigger, match="only through the store"):
             shop.ok.s().set(**fields).delay()

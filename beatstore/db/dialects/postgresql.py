@@ -41,8 +41,10 @@ class PostgreSQL(Dialect):
     _LIMITS = (f"lock_timeout = '{LOCK_WAIT}s'", f"idle_in_transaction_session_timeout = '{IDLE_IN_TRANSACTION}s'")
     # The hot tables swing between empty and huge. A prepared plan made while one is empty would scan it
     # whole for as long as the plan is kept, so the planner is held to plain index scans.
-    _PLANS = tuple(f"{what} = off" for what in ("jit", "enable_seqscan", "enable_bitmapscan")) + tuple(
-        f"enable_{join}join = off" for join in ("hash", "merge")
+    # For the same reason its estimates swing, and it may take to planning a completion anew each time.
+    _PLANS = (
+        *(f"enable_{way} = off" for way in ("seqscan", "bitmapscan", "hashjoin", "mergejoin")),
+        *("jit = off", "plan_cache_mode = force_generic_plan"),
     )
 
     def connect_args(self, driver: str) -> dict[str, Any]:
