@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from benchmarks import bursts, flows, idling, lateness, sql_peers, store_costs, writers
+from benchmarks import bursts, capacity, flows, idling, lateness, sql_peers, store_costs, writers
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ ROWS = {
         partial(flows.tracked, least=0.88, aim=0.95, tasks=100, seconds=0.05),
         {"distance": 0.001, "most_repeats": 3},
     ),
+    "limited": Row("main", "No-op tasks under a limit that is never reached", flows.limited),
+    "limited-work": Row("main", "Tasks of 10 ms under such a limit", partial(flows.limited, tasks=400, seconds=0.01)),
     "untouched": Row("main", "Tasks that the store has no interest in", flows.untouched),
     "idle": Row("main", "Idle", idling.idle),
     "lateness": Row("main", "Lateness", lateness.lateness),
@@ -54,6 +56,9 @@ for part, label, plan in (
         ROWS[f"{name}-{part}"] = Row("other-parts", title, measure, plan | {"most_repeats": repeats})
 
 ROWS |= {
+    "limited-mariadb": Row(
+        "other-parts", f"{MAIN['limited'].title}, on MariaDB", flows.limited, {"store": "mariadb", "scale": 0.5}
+    ),
     "slow-commits": Row(
         "other-parts",
         "Tracked tasks, where a commit takes 1 ms",
@@ -71,6 +76,7 @@ for name, row in ((name, MAIN[name]) for name in ("triggers", "entries", "hops",
 
 ROWS |= {
     "round-trips": Row("churn", "Commits and round trips", flows.round_trips),
+    "capacity": Row("churn", "What PostgreSQL spends", capacity.capacity),
     "outage": Row("churn", "A long outage", store_costs.outage),
     "member": Row("churn", "One member of a batch", store_costs.member),
     "churn": Row("churn", "An hour of churn", store_costs.churn),

@@ -27,9 +27,9 @@ UPDATE django_celery_beat_periodictasks SET last_update = now()
 """
 
 
-def seconds_until(site, query):
+def seconds_until(site, query, pause=0.05):
     began = time.monotonic()
-    wait_until(lambda: time.sleep(0.05) or site.sql(query)[0][0], timeout=900)
+    wait_until(lambda: time.sleep(pause) or site.sql(query)[0][0], timeout=900)
     return time.monotonic() - began
 
 
@@ -39,7 +39,7 @@ def main(count=100_000):
         site.manage("migrate")
         assert site.python("-c", "import django; django.setup()" + FILL.format(count=count)).wait(600) == 0
         beat = site.beat(scheduler="celery_chains.django.Scheduler")
-        print(f"first import: {seconds_until(site, f'SELECT COUNT(*) > {count} FROM chains_declarations'):.0f} s")
+        print(f"first import: {seconds_until(site, f'SELECT COUNT(*) > {count} FROM chains_declarations', 1):.0f} s")
         beat.stop()
         site.sql("DELETE FROM chains_firings")
         beat.restart()

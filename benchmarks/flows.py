@@ -10,8 +10,9 @@ from benchmarks.calm import calmly
 from benchmarks.relay import counting_relay
 from benchmarks.results import Result
 from benchmarks.rig import US, Failed, Rig, progress
+from celery_chains import Limit
 
-CANVAS, CHORD, PLAIN = "canvas", "chord", "plain Celery"
+CANVAS, CHORD, PLAIN, UNLIMITED = "canvas", "chord", "plain Celery", "no limit"
 RATE = "tasks run"
 
 
@@ -138,6 +139,25 @@ def tracked(plan, least=None, aim=None, tasks=4000, seconds=0):
     return result
 
 
+def limited(plan, tasks=3000, seconds=0):
+    """The same jobs with and without one limit that they never reach, through one worker."""
+    size, sides = plan.size(tasks), {US: Limit("roomy", concurrent=1_000_000), UNLIMITED: None}
+    result = Result(f"{size:,} tasks")
+    with Rig(plan, US) as rig:
+        rig.beat()
+        rig.worker()
+
+        def turn(order, figures):
+            for side in order:
+                figures.add(RATE, side, "/s", _drain(rig, size, True, seconds, sides[side]))
+
+        _drain(rig, min(size, 200), True, 0, sides[US])
+        for repeat in range(plan.repeats(4)):
+            calmly(result, functools.partial(turn, list(sides)[:: -1 if repeat % 2 else 1]))
+    result.compare(RATE, US, UNLIMITED, least=0.9, paired=True)
+    return result
+
+
 def untouched(plan):
     size = plan.size(1500)
     result = Result(f"{size:,} tasks")
@@ -147,17 +167,17 @@ def untouched(plan):
     return result
 
 
-def _enqueue(rig, size, seconds=0):
+def _enqueue(rig, size, seconds=0, limit=None):
     with rig.chains.transaction() as tx:
         for number in range(size):
-            tx.enqueue(rig.mark.si(number, seconds))
+            tx.enqueue(rig.mark.si(number, seconds), limits=limit)
 
 
-def _drain(rig, size, as_jobs, seconds=0):
+def _drain(rig, size, as_jobs, seconds=0, limit=None):
     """From freeing the pool, with every message in the queue already, to the end of the last task."""
     with rig.blocked():
         if as_jobs:
-            _enqueue(rig, size, seconds)
+            _enqueue(rig, size, seconds, limit)
         else:
             for number in range(size):
                 rig.mark.delay(number, seconds)
@@ -167,21 +187,26 @@ def _drain(rig, size, as_jobs, seconds=0):
     return size / (max(at for _, at in rig.runs(size)) - began)
 
 
+def _jobs(rig, size):
+    _enqueue(rig, size)
+    rig.runs(size)
+
+
+def kinds_of_work(size, length):
+    """What each is called, what does it, and its number of firings."""
+    return ("job", _jobs, size), ("batch member", _batch, size), ("hop", _hop, length)
+
+
 def round_trips(plan):
     """What beat and the worker say to PostgreSQL. The client does not go through the relay."""
     size, length = plan.size(2000), plan.size(500, least=3)
     result = Result(f"{size:,} jobs, {size:,} members, a chain of {length:,}")
-
-    def jobs(rig, size):
-        _enqueue(rig, size)
-        rig.runs(size)
-
     with Rig(plan, US) as rig:
         url, counts = rig.enter_context(counting_relay(rig.store.url))
         rig.configure(chains_store_url=url)
         rig.beat()
         rig.worker()
-        for what, work, firings in (("job", jobs, size), ("batch member", _batch, size), ("hop", _hop, length)):
+        for what, work, firings in kinds_of_work(size, length):
             for count in (min(firings, 50), firings):  # the first prepares the statements
                 counts.clear()
                 work(rig, count)
