@@ -5,12 +5,15 @@ import os
 import signal
 import time
 from collections import Counter
+from datetime import UTC, datetime
 
 import pytest
 from celery import signals
 from kombu import Producer, Queue
+from kombu.exceptions import OperationalError
 
 from beatstore.model.rows import FiringRow
+from celery_chains.broker import copies
 from celery_chains.broker.publisher import Publisher
 from celery_chains.compat import confirms
 from tests.support.servers import RabbitMQ, Redis
@@ -87,6 +90,27 @@ def test_an_untracked_firing_is_not_sent_once_other_nodes_may_be_sending_it():
     with new_shop("sqlite", "redis") as shop:
         assert publish(shop, [{}] * 2, tracked=False, until=time.monotonic() - 1) == []
         assert not delivered(shop)
+
+
+@pytest.mark.parametrize("trouble", ["none", "late", "second try"])
+def test_a_message_that_may_not_be_the_first_is_masked(trouble):
+    with new_shop() as shop:
+        errors = [OperationalError("The reply was lost.")] * (trouble == "second try")
+
+        def send(firing, producer):
+            shop.app.send_task(firing.task, task_id=firing.id, producer=producer, ignore_result=True, expires=3600)
+            if errors:
+                raise errors.pop()
+
+        publisher, firing = Publisher(shop.chains._runtime), FiringRow("id", "shop.act", 0, sent_at=1)
+        publisher.publish([firing], send, 0 if trouble == "late" else math.inf)
+        publisher.close()
+        headers = [message.headers for message in shop.broker.messages()]
+        expected = {"none": [True], "late": [False], "second try": [True, False]}[trouble]
+        assert [each["id"] == "id" for each in headers] == expected
+        for each in headers:
+            copies.unmask(each)
+            assert each["id"] == "id" and datetime.fromisoformat(each["expires"]) > datetime.now(UTC)
 
 
 def test_a_blocked_broker_is_sent_few_messages_in_vain():

@@ -184,6 +184,26 @@ class Postgres(Database):
             self.process.stop(signal.SIGQUIT)
 
 
+class PgBouncer(Database):
+    """In transaction mode, in front of the shared PostgreSQL, with two connections to that."""
+
+    kind = "postgres"
+
+    def _prepare(self):
+        behind = sa.make_url(need("postgres"))
+        parts = {"host": behind.host, "port": behind.port, "user": behind.username, "password": behind.password}
+        target = " ".join(f"{name}={value}" for name, value in parts.items() if value)
+        (self.dir / "pgbouncer.ini").write_text(
+            f"[databases]\n{behind.database} = {target}\n[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\n"
+            "unix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
+        )
+        if os.geteuid() == 0:  # it refuses to run as root
+            self._options = {"user": "nobody"}
+            shutil.chown(self.dir, "nobody")
+        self.url = behind.set(host=HOST, port=self.port).render_as_string(hide_password=False)
+        self._command = [need("pgbouncer", "/usr/sbin"), self.dir / "pgbouncer.ini"]
+
+
 class MariaDB(Database):
     kind = "mariadb"
 

@@ -244,6 +244,19 @@ def test_a_copy_does_not_run_if_such_a_worker_came_after_it_was_sent_and_took_th
         assert (record.outcome, "rolled@back" in record.reason, len(shop.runs(job))) == ("lost", True, 1)
 
 
+def test_a_copy_that_cannot_be_checked_is_put_back_and_is_still_a_copy():
+    with new_shop() as shop:
+        job = backlog_with_a_probe(shop)
+        _, copy, *_ = shop.broker.messages()
+        shop.read(lambda tx: tx.execute("ALTER TABLE {sightings} RENAME TO hidden"))
+        shop.send_copy(copy)
+        shop.worker()
+        wait_until(lambda: "could not check a copy" in (shop.firing(job).reason or ""))
+        assert (shop.runs(job), shop.firing(job).copy_of is None) == ([], False)
+        shop.read(lambda tx: tx.execute("ALTER TABLE hidden RENAME TO {sightings}"))
+        shop.ended(job, "succeeded")
+
+
 def test_nothing_is_sent_again_to_a_queue_whose_reporting_worker_has_gone():
     with new_shop() as shop:
         shop.open().stop()
