@@ -55,9 +55,10 @@ class Pool:
         try:
             self.driver: Any = self._engine.dialect.loaded_dbapi
         except ImportError as error:
+            install = f"celery-chains with its {dialect.extra} extra" if dialect.extra else "a Python that has it"
             raise InvalidSettings(
-                f"The driver for {urls.label_of(url)} is missing ({error}). Install celery-chains with its "
-                f"{dialect.extra} extra, or name a driver that you have in chains_store_url."
+                f"The driver for {urls.label_of(url)} is missing ({error}). Install {install}, "
+                "or name a driver that you have in chains_store_url."
             ) from None
         except sa.exc.ArgumentError as error:
             raise self._refusal(error) from None

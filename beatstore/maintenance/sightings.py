@@ -1,22 +1,14 @@
 """Workers that take a queue's messages and do not report. What one may have run is lost, and never sent again."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from beatstore.db.transaction import Tx
 from beatstore.engine import endings
 from beatstore.engine.history import Ending
 from beatstore.engine.settlement import Settlement
 from beatstore.model import Outcome
+from beatstore.model.cluster_rows import Sighting
 from beatstore.model.rows import FiringRow, TriggerRow
-
-
-class Sighting(NamedTuple):
-    worker: str
-    gone_at: int | None
-
-    def may_have_taken(self, sent_at: int) -> bool:
-        return self.gone_at is None or self.gone_at >= sent_at
 
 
 def note(tx: Tx, app: str, workers: Mapping[str, str]) -> None:
@@ -28,13 +20,6 @@ def note(tx: Tx, app: str, workers: Mapping[str, str]) -> None:
         tx.execute(add + change, app=app, queue=queue[:255], worker=worker[:255])
 
 
-def any_open(tx: Tx, app: str) -> bool:
-    """Whether such a worker was there at the last look, on a queue that firings go to."""
-    used = "SELECT 1 FROM {lanes} l WHERE l.app = s.app AND l.queue = s.queue"
-    query = f"SELECT 1 FROM {{sightings}} s WHERE s.app = :app AND s.gone_at IS NULL AND EXISTS ({used})"
-    return bool(tx.rows(query, app=app))
-
-
 def on_queue(tx: Tx, app: str, queue: str) -> Sighting | None:
     rows = tx.rows("SELECT worker, gone_at FROM {sightings} WHERE app = :app AND queue = :queue", app=app, queue=queue)
     return Sighting(*rows[0]) if rows else None
@@ -42,6 +27,8 @@ def on_queue(tx: Tx, app: str, queue: str) -> Sighting | None:
 
 def end_as_lost(tx: Tx, firing: FiringRow, trigger: TriggerRow | None, seen: Sighting) -> None:
     why = f"The worker {seen.worker} serves its queue and does not report, so it may have run there."
-    ending = Ending(Outcome.LOST, f"{why} Give that worker this release and Chains(app).")
+    ending = Ending(
+        Outcome.LOST, f"{why} Check that before a retry, and give that worker this release and Chains(app)."
+    )
     with Settlement(tx) as settlement:
         endings.end_firing(settlement, firing, trigger, ending)

@@ -1,7 +1,7 @@
 """The rows about the cluster: what its apps declare, its nodes, and what its operators did."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from beatstore.model.rows import Row
 from beatstore.model.states import NodeKind
@@ -89,3 +89,13 @@ class AuditRow(Row):
     subject: str
     detail: str = ""
     changes: int = 0  # how many transactions of it changed something
+
+
+class Sighting(NamedTuple):
+    """A worker that takes a queue's messages and does not report."""
+
+    worker: str
+    gone_at: int | None  # when a look first missed it
+
+    def may_have_taken(self, sent_at: int) -> bool:
+        return self.gone_at is None or self.gone_at >= sent_at

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from beatstore.db.transaction import Tx
 from beatstore.engine import polling
 from beatstore.model import State
-from beatstore.model.cluster_rows import IS_LIVE, DeadNodeRow, NodeRow
-from beatstore.model.rows import LinkRow, RunRow, TriggerRow
+from beatstore.model.cluster_rows import IS_LIVE, DeadNodeRow, NodeRow, Sighting
+from beatstore.model.rows import FiringRow, LinkRow, RunRow, TriggerRow
 from beatstore.model.states import NodeKind, Paused
 from beatstore.queries import listings
 
@@ -135,3 +135,15 @@ def silent_delegations(tx: Tx, resend_after: int, limit: int) -> list[str]:
     """The ids of delegated firings of whose steps no worker has held one for a long while."""
     query = "SELECT id FROM {firings} WHERE state = 'delegated' AND claimed_at < :since ORDER BY claimed_at"
     return tx.column(f"{query} LIMIT {limit}", since=tx.now - 2 * resend_after)
+
+
+def queues_used(tx: Tx) -> set[str]:
+    """The queues on which a worker that reports has had a firing."""
+    return set(tx.column("SELECT queue FROM {lanes}"))
+
+
+def may_have_taken(tx: Tx, sent: FiringRow) -> str | None:
+    """The name of a worker that does not report, if one was on the firing's queue since its first message was sent."""
+    found = tx.rows("SELECT worker, gone_at FROM {sightings} WHERE queue = :queue", queue=sent.queue or "")
+    seen = (Sighting(*row) for row in found)
+    return next((each.worker for each in seen if each.may_have_taken(sent.copy_of or sent.sent_at or 0)), None)

@@ -21,14 +21,14 @@ def _is_huge(value: Any) -> bool:
         if isinstance(item := left.pop(), str | bytes):
             room -= len(item)
         elif isinstance(item, dict | list | tuple):
-            room -= len(item)
+            room -= 8 * len(item)  # each takes at least a byte, and so many are quick to walk
             left += [] if room < 0 else [*item, *item.values()] if isinstance(item, dict) else item
     return room < 0
 
 
 def refuse_huge(value: Any, what: str) -> None:
     if _is_huge(value):
-        raise InvalidTrigger(f"{what} would take over 8 MiB, or contains itself, and the limit is 1 MiB. {_ADVICE}")
+        raise InvalidTrigger(f"{what} would be far too large, or contains itself, and the limit is 1 MiB. {_ADVICE}")
 
 
 def dumps(value: Any, what: str) -> str:

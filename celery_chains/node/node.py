@@ -54,7 +54,7 @@ def _can_find(module: str) -> bool:
 class Node:
     def __init__(self, dispatcher: Dispatcher, kind: NodeKind, name: str, queues: Iterable[str] = ()) -> None:
         self.dispatcher, self.runtime = dispatcher, dispatcher.runtime
-        self.upkeep = Upkeep(dispatcher, kind == NodeKind.SCHEDULER)
+        self.upkeep = Upkeep(dispatcher, watches=kind == NodeKind.SCHEDULER and declared.reports(self.runtime))
         self.row = NodeRow(new_id(), kind, name[:255], self.runtime.name, micros(self.runtime.settings.lost_after))
         self.row.tasks, self.row.queues = json.dumps(sorted(self.runtime.tasks)), json.dumps(sorted(queues))
         self.links = declared.links_of(self.runtime)

@@ -20,12 +20,15 @@ _SHORTEST_WATCH = 4.0  # seconds between looks that nothing waits for, each of w
 
 
 class Resender:
-    """With `watches`, it also looks out for workers that do not report before any firing is overdue."""
+    """With `watches`, it looks for workers that do not report even while no firing waits.
+
+    Once such a worker has taken a message, it may be too busy to answer, or shutting down.
+    """
 
     def __init__(self, dispatcher: Dispatcher, watches: bool) -> None:
         self.dispatcher, self.watches, self.app = dispatcher, watches, dispatcher.runtime.name
         settings = dispatcher.runtime.settings
-        self.resend_after, self._heartbeat = micros(settings.resend_after), micros(settings.heartbeat)
+        self.resend_after = micros(settings.resend_after)
         #: Long enough for any live worker to say which messages it holds.
         self.grace = micros(settings.heartbeat * 2.5)
         self._watch_every = max(settings.resend_after.total_seconds() / 4, _SHORTEST_WATCH)
@@ -43,8 +46,7 @@ class Resender:
         self._round_began = time.monotonic()
         now, lanes = self.dispatcher.read(lambda tx: (tx.now, resending.lanes(tx, self.app)))
         self._evidence = {lane[:2]: self._evidence[lane[:2]] for lane in lanes if lane[:2] in self._evidence}
-        waiting = any(lane.sent_at + self._heartbeat < now for lane in lanes)
-        if self.watches and (waiting or self.dispatcher.read(partial(sightings.any_open, app=self.app))):
+        if self.watches:
             self._look_for_workers(time.monotonic() - self._watch_every)
         for lane in lanes:
             if lane.overdue_at <= now:

@@ -19,9 +19,9 @@ _PRUNE_EVERY = 60.0
 class Upkeep:
     """Each duty is a generator that yields between steps, so that its caller can see to other things."""
 
-    def __init__(self, dispatcher: Dispatcher, in_scheduler: bool = True) -> None:
+    def __init__(self, dispatcher: Dispatcher, watches: bool = False) -> None:
         self.dispatcher, self.settings = dispatcher, dispatcher.runtime.settings
-        self.resender = Resender(dispatcher, watches=in_scheduler)
+        self.resender = Resender(dispatcher, watches)
         self._sweep_from = ""
         self._next_prune = 0.0
         self._blocked = Blocked()

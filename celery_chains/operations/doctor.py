@@ -197,9 +197,8 @@ class _Examination:
         needed = {routing.queue_of(self.operator.app, *call) for call in calls}
         needed |= {queue for queue, _ in stats.waiting_messages(self.tx, 10 * _SAMPLE)}
         served = {queue for worker in self.workers for queue in worker.queues}
-        if risky := [
-            f"{worker} (on {queue})" for queue, worker in self.not_reporting.items() if queue in needed | served
-        ]:
+        used = needed | served | stats.queues_used(self.tx)
+        if risky := [f"{worker} (on {queue})" for queue, worker in self.not_reporting.items() if queue in used]:
             fix = "Restart it with this release and Chains(app), or take it off that queue."
             return (
                 PROBLEM,

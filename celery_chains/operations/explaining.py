@@ -215,7 +215,9 @@ class _Explainer:
         elif row.state == FiringState.SENT:
             queue = f"the queue {row.queue}" if row.queue else "the broker"
             self.say(f"{subject} was sent to {queue} at {self.at(row.sent_at or 0)}, and has not started.")
-            if self.served(stats.live_nodes(self.tx, NodeKind.WORKER), row.queue or None, row.task):
+            if worker := stats.may_have_taken(self.tx, row):
+                self.say(f"The worker {worker} does not report, and may have run it. If so, it will end as lost.")
+            elif self.served(stats.live_nodes(self.tx, NodeKind.WORKER), row.queue or None, row.task):
                 self.say("A worker serves that queue, so it is waiting behind other tasks, or will be sent again.")
         elif row.state == FiringState.BLOCKED:
             self.limited(row, subject)

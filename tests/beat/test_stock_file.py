@@ -19,7 +19,9 @@ def build(world, **settings):
 
 
 def contents(world):
-    return {path.name: path.read_bytes() for path in world.folder.iterdir() if "chains" not in path.name}
+    """From Python 3.13 the file is SQLite's, and a reader leaves its mark in the shared memory beside it."""
+    files = (path for path in world.folder.iterdir() if "chains" not in path.name and not path.name.endswith("-shm"))
+    return {path.name: path.read_bytes() for path in files}
 
 
 def test_switching_to_and_fro_changes_no_time(world):

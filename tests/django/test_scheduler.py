@@ -71,6 +71,8 @@ def columns(site, name, *wanted):
 
 
 EVERY_KIND = """
+from django.db import transaction
+transaction.set_autocommit(False)  # django-celery-beat may send a row twice if the next one comes while it does
 then = datetime.fromtimestamp({start}, UTC)
 york = then.astimezone(ZoneInfo("America/New_York")) - timedelta(hours=1)
 on_the_day = dict(minute=york.minute, hour=york.hour, day_of_month=york.day, timezone="America/New_York")
@@ -93,6 +95,7 @@ row("clocked in the past", **at(ago(days=1)))
 row("expires", **every(2), start_time=then, expires=then + timedelta(seconds=3))
 row("has expired", **every(1), expires=ago(seconds=1), last_run_at=ago(hours=1))
 row("disabled", **every(1), enabled=False)
+transaction.commit()
 """
 SETTING = {"from the setting": {"task": "work", "schedule": 3600, "args": [7], "options": {"expire_seconds": 9}}}
 

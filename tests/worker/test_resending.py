@@ -168,7 +168,9 @@ def test_what_such_a_worker_takes_just_before_it_goes_is_not_repeated_and_resend
         wait_until(lambda: shop.read(lambda tx: tx.rows("SELECT 1 FROM {lanes}")))
         worker.stop()
         old = rolled_back(shop)
-        assert shop.enqueue("return").wait(TIMEOUT).outcome == "lost"
+        wait_until(lambda: shop.read(lambda tx: tx.rows("SELECT 1 FROM {sightings}")))  # although no firing waits
+        doctor = shop.celery("chains", "doctor", "--json")
+        assert (doctor.wait(), "rolled@back" in doctor.logs()) == (1, True)
         last = shop.enqueue("return")
         wait_until(lambda: shop.runs(last))
         old.kill()
