@@ -353,12 +353,13 @@ class StoreMachine(RuleBasedStateMachine):
         states = {self.aliases.get(name, name): state for name, state in rows("SELECT name, state FROM {triggers}")}
         assert states == {name: trigger.state for name, trigger in model.triggers.items()}
         firings = rows(
-            "SELECT trigger_id, scheduled_at, attempt, token, node, cancel, send_at, overdue_at FROM {firings}"
+            "SELECT trigger_id, scheduled_at, attempt, token, node, cancel, send_at, overdue_at, copy_of FROM {firings}"
         )
         assert Counter(
             (self.key(*row[:2]), *row[2:5], bool(row[5]), *map(seconds_of, row[6:])) for row in firings
         ) == Counter(
-            (key, f.attempt, f.token, f.node, f.cancelled, f.due, f.overdue) for key, f in model.firings.items()
+            (key, f.attempt, f.token, f.node, f.cancelled, f.due, f.overdue, f.first_sent)
+            for key, f in model.firings.items()
         )
         assert Counter(message[:2] for message in self.messages) == model.sent
         assert {id for (id,) in rows("SELECT id FROM {links}")} == model.links.by_id.keys()

@@ -49,7 +49,8 @@ class Firing:
     cancelled: bool = False
     copies: int = 0  # how many messages it has had
     unmarked: int | None = None  # the copy whose mark would count
-    marked: int | None = None
+    marked: int | None = None  # or when it was taken for sending, until then
+    first_sent: int | None = None  # of this attempt's messages, once a copy has followed it
     overdue: int | None = None
     ran_unreported: bool = False  # which the store cannot know
 
@@ -94,7 +95,7 @@ class Model:
     def poll(self):
         for firing in self.firings.values():
             if firing.due is not None and firing.due <= self.now:
-                self._send(firing)
+                self.resend(firing) if firing.unmarked else self._send(firing)
         self._woken += [trigger for trigger in self.triggers.values() if trigger.state == "normal"]
         self._fire_woken()
 
@@ -123,6 +124,7 @@ class Model:
                 firing.overdue = min(firing.overdue, self.now)
 
     def resend(self, firing):
+        firing.first_sent = firing.marked if firing.first_sent is None else firing.first_sent
         self._send(firing)
 
     def give_up(self, firing):
@@ -133,7 +135,7 @@ class Model:
         if firing is None or firing.token or firing.attempt != attempt:
             return False
         firing.token, firing.node, firing.started = token, node, True
-        firing.due = firing.unmarked = firing.overdue = None
+        firing.due = firing.unmarked = firing.overdue = firing.first_sent = None
         return True
 
     def report(self, token, outcome, delay=0):
@@ -309,6 +311,6 @@ class Model:
         self._send(self.firings[trigger.name, slot])
 
     def _send(self, firing):
-        firing.copies += 1
+        firing.copies, firing.marked = firing.copies + 1, self.now
         firing.due, firing.unmarked, firing.overdue = self.now + LEASE, firing.copies, None
         self.sent[firing.key, firing.attempt] += 1

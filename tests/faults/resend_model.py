@@ -43,8 +43,8 @@ class Queues:
 
     def verdict(self, firing):
         """What becomes of a firing whose message is thought to be gone. None if it stays as it is."""
-        queue = firing.lane[0]
-        if self.stranger_gone.get(queue, float("-inf")) >= firing.marked:
+        queue, since = firing.lane[0], firing.marked if firing.first_sent is None else firing.first_sent
+        if self.stranger_gone.get(queue, float("-inf")) >= since:
             return "lost"
         return "resent" if queue in self.served else None
 

@@ -9,7 +9,7 @@ import os
 import sys
 from collections import Counter
 
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, run_state_machine_as_test
 
@@ -104,6 +104,7 @@ def test_the_store_follows_the_model(store):
         stateful_step_count=int(os.environ.get("CHAINS_TEST_STEPS", 30)),
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # shrinking a failure takes longer than a test may
         suppress_health_check=list(HealthCheck),
     )
     try:

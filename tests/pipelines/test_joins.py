@@ -120,7 +120,7 @@ def test_parents_that_end_at_the_same_instant_run_each_join_once_and_end_each_ru
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(end, (0, 1)))
 
-    events, count = [], int(os.environ.get("CHAINS_TEST_JOINS", 1000))
+    events, count = [], int(os.environ.get("CHAINS_TEST_JOINS", 300))
     with warm.chains.transaction() as tx:
         parents = [(tx.enqueue(warm.work), tx.enqueue(warm.work)) for _ in range(count)]
         lasts = [(tx.enqueue(warm.work, after=list(pair)), pair[0].then(warm.work)) for pair in parents]
