@@ -44,7 +44,7 @@ class Limit:
         if self.concurrent is None and self.rate is None:
             raise InvalidTrigger(f"The limit {self.key} limits nothing. Give `concurrent`, `rate` or both.")
         if self.concurrent is not None and not (type(self.concurrent) is int and 0 < self.concurrent < 2**31):
-            raise InvalidTrigger(f"concurrent is a whole number from 1 up, and not {self.concurrent!r:.40}.")
+            raise InvalidTrigger(f"concurrent is a whole number from 1 to 2**31 - 1, and not {self.concurrent!r:.40}.")
         self._use()
         plugins.install()  # so that the app's workers keep to it, whatever else the app uses
 
