@@ -1,6 +1,7 @@
 """Putting firings on the broker as ordinary Celery messages."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -102,6 +103,12 @@ def _is_bound(binding: Any, routing_key: str) -> bool:
 Send = Callable[[FiringRow, Any], None]
 
 
+def _masking_copies(send: Send, until: float, firing: FiringRow, producer: Any) -> None:
+    if time.monotonic() > until:  # another node may have sent it meanwhile
+        note_unaccounted(firing)
+    send(firing, copies.Masking(producer, firing.id) if firing.copy_of else producer)
+
+
 class Publisher:
     """One connection of its own, with publisher confirms, that fails fast: the outbox does the retrying."""
 
@@ -167,10 +174,9 @@ class Publisher:
         It stops at the monotonic time `until`, when other nodes are about to take over what is left.
         """
         published = add_to or Published()
-        if time.monotonic() > until:  # another node may have sent them, and no gate would drop an untracked copy
+        if time.monotonic() > until:  # no gate would drop the copy of an untracked one
             firings = [firing for firing in firings if firing.tracked]
-            for firing in firings:
-                note_unaccounted(firing)
+        send = functools.partial(_masking_copies, send, until)
         try:
             with self.producer() as producer:
                 size = _BATCH if len(firings) > 1 and producer.can_batch else 1
@@ -245,7 +251,7 @@ class Publisher:
             # Nobody here will read the result, and the backend may be down.
             apps.skip_result_subscription(self.runtime.app.backend, lambda: _sending.firing is not None)
             with task_locks.not_asked(None if firing.leases == 1 and not firing.started_at else task):
-                send(firing, copies.Masking(producer, firing.id) if firing.copy_of else producer)
+                send(firing, producer)
         except transports.Refused as refusal:
             return str(refusal)
         except Exception as error:
