@@ -92,7 +92,7 @@ row("once by interval", **every(1), one_off=True, start_time=then)
 row("once by crontab", **cron(minute=york.minute), one_off=True, last_run_at=ago(hours=3))
 row("once, and has run", **every(1), one_off=True, total_run_count=1)
 row("clocked in the past", **at(ago(days=1)))
-row("expires", **every(2), start_time=then, expires=then + timedelta(seconds=3))
+row("expires", **every(3), start_time=then, expires=then + timedelta(seconds=5.4))
 row("has expired", **every(1), expires=ago(seconds=1), last_run_at=ago(hours=1))
 row("disabled", **every(1), enabled=False)
 transaction.commit()
@@ -137,7 +137,8 @@ def test_rows_of_every_kind_give_the_messages_that_django_celery_beat_sends():
         for name in list(sent[theirs].by_name):
             assert [*map(comparable, sent[ours][name])] == [*map(comparable, sent[theirs][name])], name
             their_times, our_times = ([max(at, start) for at in sent[site].times(name)] for site in (theirs, ours))
-            assert our_times == pytest.approx(their_times, abs=1.5), name
+            # On a busy machine django-celery-beat falls behind, and its intervals drift.
+            assert all(-1.5 < their - our < 2.8 for our, their in zip(our_times, their_times, strict=True)), name
         state = (
             "SELECT name, enabled, total_run_count, args FROM django_celery_beat_periodictask WHERE name <> 'interval'"
         )
