@@ -14,6 +14,7 @@ JOBS ?= 4
 test: $(DEV)/installed
 	$(DEV)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# The tests that take Celery's own schedules as their yardstick need 5.7, since older versions give other times.
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile tests/worker tests/broker tests/compat $(ARGS)
 
