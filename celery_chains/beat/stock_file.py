@@ -40,7 +40,7 @@ class StockFile:
                 copy = os.path.join(folder, "schedule")
                 for suffix in suffixes:
                     shutil.copyfile(self.filename + suffix, copy + suffix)
-                with shelve.open(copy, "r") as shelf:
+                with shelve.open(copy, "w") as shelf:  # read-only, SQLite would pass over what is still in its log
                     entries = self._entries(shelf) or {}
             return {name: maybe_make_aware(entry.last_run_at, self.app.timezone) for name, entry in entries.items()}
         except Exception as error:
