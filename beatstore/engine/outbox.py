@@ -64,7 +64,7 @@ def queue(work: Agenda, firing: FiringRow, due: int) -> None:
 def note_unaccounted(firing: FiringRow) -> None:
     """Note that nobody knows what became of the firing's message, if it has had one. The next is then a copy."""
     if firing.tracked:
-        firing.copy_of = firing.copy_of or firing.sent_at
+        firing.copy_of = firing.first_sent_at
 
 
 def give_back(work: Agenda, firing: FiringRow) -> None:

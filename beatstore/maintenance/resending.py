@@ -144,7 +144,7 @@ def resend(tx: Tx, ids: Collection[str], lane: Lane, served: Served | None) -> i
         firing, trigger = lookup.firing_and_trigger(tx, id)
         if firing is None or firing.overdue_at is None or firing.overdue_at > tx.now:
             continue
-        if seen and seen.may_have_taken(firing.copy_of or firing.sent_at or 0):
+        if seen and seen.may_have_taken(firing.first_sent_at or 0):
             sightings.end_as_lost(tx, firing, trigger, seen)
             done += 1
         elif served and served(firing):

@@ -260,6 +260,11 @@ class FiringRow(Row):
         return self.run_id or self.id
 
     @property
+    def first_sent_at(self) -> int | None:
+        """When the first message of this attempt that is still unaccounted for was sent."""
+        return self.copy_of or self.sent_at
+
+    @property
     def queued(self) -> bool:
         return self.state in (FiringState.PENDING, FiringState.BLOCKED, FiringState.SENT)
 

@@ -146,4 +146,4 @@ def may_have_taken(tx: Tx, sent: FiringRow) -> str | None:
     """The name of a worker that does not report, if one was on the firing's queue since its first message was sent."""
     found = tx.rows("SELECT worker, gone_at FROM {sightings} WHERE queue = :queue", queue=sent.queue or "")
     seen = (Sighting(*row) for row in found)
-    return next((each.worker for each in seen if each.may_have_taken(sent.copy_of or sent.sent_at or 0)), None)
+    return next((each.worker for each in seen if each.may_have_taken(sent.first_sent_at or 0)), None)

@@ -74,8 +74,14 @@ def add_header(
         database, again = _sending.runtime.database, firing.sends > firing.attempt
         taken_at = (firing.send_at or LEASE) - LEASE
         sending = firing.attempt, firing.sends, queue, priority, taken_at, again
-        more = bool(firing.recover), _sending.runtime.name, firing.copy_of
-        headers[HEADER] = FiringHeader(database.open(), database.label, *sending, None, *more).to_json()
+        headers[HEADER] = FiringHeader(
+            database.open(),
+            database.label,
+            *sending,
+            recover=bool(firing.recover),
+            app=_sending.runtime.name,
+            copy_of=firing.copy_of,
+        ).to_json()
 
 
 def _queue_name(runtime: Runtime, exchange: str, routing_key: str, declared: Sequence[Any] | None) -> str:

@@ -185,9 +185,8 @@ class Receiver:
         if is_foreign(self.node.dispatcher, header, task, id):
             return True
         redelivered = (message.delivery_info or {}).get("redelivered")
-        if (header.again or header.copy_of or redelivered or workers.has_request(id)) and not self.is_wanted(
-            id, header
-        ):
+        suspect = header.again or header.copy_of or redelivered or workers.has_request(id)
+        if suspect and not self.is_wanted(id, header):
             log(logging.INFO, f"Dropped a message of {task}[{id}]: another delivery has had this attempt.")
             return True
         return header.copy_of is not None and self._might_repeat(message, header)

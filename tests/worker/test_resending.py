@@ -240,6 +240,8 @@ def test_a_copy_does_not_run_if_such_a_worker_came_after_it_was_sent_and_took_th
         wait_until(lambda: shop.runs(job))
         shop.send_copy(copy, queue=(beside := shop.broker.queue("beside")))
         shop.worker(queues=[beside]).wait_for_log("Dropped a copy")
+        show = shop.celery("chains", "show", job.id)
+        assert (show.wait(), "rolled@back does not report" in " ".join(show.logs().split())) == (0, True)
         old.kill()
         shop.read(lambda tx: tx.execute("UPDATE {firings} SET overdue_at = 1"))
         record = job.wait(TIMEOUT)
