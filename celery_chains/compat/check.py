@@ -38,9 +38,9 @@ LIBRARIES = {
             "celery.utils.dispatch": "Signal._live_receivers",
             "celery.worker.request": "Request._already_revoked Request._already_cancelled Request.on_success "
             "Request.request_dict Request.worker_pid",
-            "celery.worker.consumer": "Consumer.update_strategies",
+            "celery.worker.consumer": "Consumer.update_strategies Consumer.create_task_handler",
             "celery.worker.state": "requests reserved_requests active_requests revoked should_terminate task_ready "
-            "all_total_count",
+            "should_stop all_total_count",
         },
     ),
     "kombu": Library(

@@ -80,6 +80,15 @@ def is_in_cold_shutdown() -> bool:
     return state.should_terminate is not None
 
 
+def is_shutting_down() -> bool:
+    return state.should_stop is not None or is_in_cold_shutdown()
+
+
+def handle_anew(consumer: Any, message: Any) -> None:
+    """Give the worker a message that it has not acknowledged, as if it had just arrived."""
+    consumer.create_task_handler()(message)
+
+
 def has_processes(pool: Any) -> bool:
     """Whether a request's `worker_pid` is that of a pool process."""
     return isinstance(pool, prefork.TaskPool)

@@ -26,10 +26,10 @@ from beatstore.model.text import error_text
 from celery_chains.client import declared
 from celery_chains.core.events import log
 from celery_chains.node.dispatcher import Dispatcher
+from celery_chains.node.errands import FORK_WAIT
 from celery_chains.node.upkeep import Upkeep
 
 PULSE = 0.5  # seconds between the upkeep thread's calls of `on_pulse`
-_FORK_WAIT = 2.0  # seconds; a duty that takes longer is waiting for a server, which holds no lock that a child needs
 _HEAD_START = 0.1  # seconds in which a new node sees to what is due, before its upkeep competes with that
 
 
@@ -118,7 +118,7 @@ class Node:
     def try_duty(self, duty: Callable[[], object]) -> bool:
         """Run `duty`, and return whether it worked. No error may end a node's threads."""
         try:
-            with forking.no_fork(_FORK_WAIT):
+            with forking.no_fork(FORK_WAIT):
                 duty()
         except StoreUnavailable:  # the dispatcher has logged it
             return False

@@ -28,6 +28,7 @@ from celery_chains.core.endings import failure_of
 from celery_chains.core.events import log
 from celery_chains.worker import deliveries, gate, rerunning
 from celery_chains.worker.attempt import is_foreign
+from celery_chains.worker.checking import Checks
 from celery_chains.worker.deliveries import Delivery
 from celery_chains.worker.worker_node import WorkerNode
 
@@ -124,6 +125,7 @@ class Receiver:
         self._undo: dict[Any, Callable[[], object]] = {}
         #: The messages that a task's own Strategy has, and has not yet passed on to the pool and so to the gate.
         self.may_bypass: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._checks = Checks(node.worker)
         self._mixin = type("TrackedRequest", (_TrackedRequest,), {"receiver": self})
 
     def install(self) -> None:
@@ -156,7 +158,9 @@ class Receiver:
                 copies.unmask(headers)
                 if header.store == node.runtime.database.identity:
                     node.note_received(header)  # also of a copy, which may be a probe
-                if self._turns_away(message, header):
+                if (unwanted := self._turns_away(message, header)) is None:
+                    return None
+                if unwanted:
                     return ack(logging.getLogger("celery_chains"), node.worker.consumer.connection_errors)
                 transports.survive_dead_connection(message.channel)
                 if workers.has_own_strategy(task):
@@ -179,8 +183,11 @@ class Receiver:
             self.node.submit(delivery.report(ReportKind.ENDED, id, Ending(Outcome.LOST, why), unclaimed=True))
         return ack(*args, **kwargs)
 
-    def _turns_away(self, message: Any, header: FiringHeader) -> bool:
-        """Whether to drop the message now, as a duplicate or another store's, before it causes an event."""
+    def _turns_away(self, message: Any, header: FiringHeader) -> bool | None:
+        """Whether to drop the message now, as a duplicate or another store's, before it causes an event.
+
+        None for a copy that is being checked, and will be handled anew.
+        """
         id, task = _id_of(message), message.headers.get("task")
         if is_foreign(self.node.dispatcher, header, task, id):
             return True
@@ -191,11 +198,14 @@ class Receiver:
             return True
         return header.copy_of is not None and self._might_repeat(message, header)
 
-    def _might_repeat(self, message: Any, header: FiringHeader) -> bool:
+    def _might_repeat(self, message: Any, header: FiringHeader) -> bool | None:
         """Whether a copy must not run, since the first message may have run unclaimed. The store then decides."""
         id, task = _id_of(message), message.headers.get("task")
+        verdict = self._checks.verdict(message, partial(self.node.upkeep.resender.may_have_run, header))
+        if verdict is None:
+            return None
         try:
-            if ran := self.node.upkeep.resender.may_have_run(header):
+            if ran := verdict.result():
                 log(logging.WARNING, f"Dropped a copy of {task}[{id}]: a worker that does not report may have run it.")
             return ran
         except Exception as error:  # of the store or of the broker

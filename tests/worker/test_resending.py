@@ -248,6 +248,51 @@ def test_a_copy_does_not_run_if_such_a_worker_came_after_it_was_sent_and_took_th
         assert (record.outcome, "rolled@back" in record.reason, len(shop.runs(job))) == ("lost", True, 1)
 
 
+SLOW_LOOK = """
+from celery_chains.broker import consumers
+
+def not_reporting(*_):
+    note(event="looking")
+    wait_until(lambda: is_released("look"), timeout=170)
+    return {}
+
+if "SLOW_LOOK" in os.environ:
+    consumers.not_reporting = not_reporting
+"""
+
+
+def copy_that_is_being_checked(shop, **worker_options):
+    job = backlog_with_a_probe(shop)
+    _, copy, *_ = shop.broker.messages()
+    shop.read(lambda tx: tx.execute("UPDATE {firings} SET overdue_at = overdue_at * 2"))  # so that no node looks
+    shop.send_copy(copy)
+    worker = shop.worker(env={"SLOW_LOOK": "1"}, **worker_options)
+    shop.journal.wait_for(event="looking")
+    return job, worker
+
+
+@pytest.mark.parametrize(
+    ("kind", "pool"), [("redis", "prefork"), ("rabbitmq", "solo"), ("redis", "threads"), ("rabbitmq", "gevent")]
+)
+def test_other_messages_run_while_a_copy_is_being_checked(kind, pool):
+    with new_shop("sqlite", kind, source=SHOP.read_text() + SLOW_LOOK) as shop:
+        job, _ = copy_that_is_being_checked(shop, pool=pool)
+        other = shop.call("return").delay()
+        assert (len(wait_until(lambda: shop.runs(other))), shop.runs(job)) == (1, [])
+        shop.journal.note(release="look")
+        shop.ended(job, "succeeded")
+
+
+@pytest.mark.parametrize("kind", ["redis", "rabbitmq"])
+def test_a_worker_that_stops_while_it_checks_a_copy_leaves_it_with_the_broker(kind):
+    with new_shop("sqlite", kind, source=SHOP.read_text() + SLOW_LOOK) as shop:
+        job, worker = copy_that_is_being_checked(shop)
+        worker.stop()
+        assert (shop.broker.depth(), shop.runs(job)) == (1, [])
+        shop.worker()
+        shop.ended(job, "succeeded")
+
+
 def test_a_copy_that_cannot_be_checked_is_put_back_and_is_still_a_copy():
     with new_shop() as shop:
         job = backlog_with_a_probe(shop)
