@@ -145,6 +145,10 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
     for column in ("open_for", "finished_at", "late_at"):
         index(runs, column, **sparse(column))
     table("reviews", dict(id=uuid), dict(run_id=name), {})
+    notices = table(
+        "notices", dict(id=uuid), dict(record_id=name, stored_at=big, due_at=big), dict(app=name, sender=name)
+    )
+    index(notices, "due_at")
 
     joins = table(
         "joins",

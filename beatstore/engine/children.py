@@ -46,10 +46,7 @@ def settle(work: Agenda, child: TriggerRow, ended: Ended) -> None:
     elif releases(child.released_on, parent.outcome):
         release(work, child, results.of_batch(work.tx, parent) if child.pass_result else parent)
     elif parent.outcome != Outcome.LOST or child.is_step:
-        on = On(child.released_on)
-        _discard(
-            work, child, parent, f"Its parent {history.label(parent)} ended as {parent.outcome}, and it runs on {on}."
-        )
+        _discard(work, child, parent, history.why_discarded(history.label(parent), parent, child.released_on))
     elif not ended.fires_again:
         child.released_by, child.run_id = parent.id, parent.run
         why = f"Its parent {history.label(parent)} was lost, so nobody knows whether that work was done."

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from beatstore.engine import firing, history, links, outbox, retry_turns, trigger_state, values
+from beatstore.engine import firing, history, links, notices, outbox, retry_turns, trigger_state, values
 from beatstore.engine.agenda import Agenda, Ended
 from beatstore.engine.history import Ending
 from beatstore.model import Outcome
@@ -27,6 +27,8 @@ def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, endin
     _keep(work, record, ended)
     if ending.silent and ending.outcome == Outcome.FAILED:
         tx.emit(EventKind.FAILED_SILENTLY, record)
+    if ending.outcome != Outcome.SUCCEEDED and (ending.outcome != Outcome.FAILED or ending.silent or ended.canvas):
+        notices.leave(tx, record, ended)
     if ended.exclusive_id:
         work.freed.append(ended.exclusive_id)
     if record.outcome == Outcome.NOT_EXECUTED:
@@ -111,6 +113,7 @@ def park(work: Agenda, trigger: TriggerRow, reason: str, record: RecordRow | Non
     if trigger.is_step:
         if record is None:
             _add(work, record := history.of_trigger(trigger, Outcome.NOT_EXECUTED, reason, tx.now))
+            notices.leave(tx, record, trigger)
         work.parents[trigger.id] = Ended(record, joined=False)
         if trigger.batch_id:
             work.members[trigger.batch_id].append(False)
@@ -136,6 +139,8 @@ def end_trigger(work: Agenda, trigger: TriggerRow, record: RecordRow, gone: str 
         record.run_id, record.run_at = record.id, None
         work.runs[record.id] = record
     _add(work, record)
+    if trigger.is_job:
+        notices.leave(work.tx, record, trigger)
     drop(work, trigger)
     if trigger.is_parent:
         work.parents[trigger.id] = Ended(record, joined=bool(trigger.is_joined), gone=gone)

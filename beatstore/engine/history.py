@@ -6,7 +6,7 @@ from operator import methodcaller
 from typing import Any
 
 from beatstore.db.transaction import Tx
-from beatstore.model import Outcome
+from beatstore.model import On, Outcome
 from beatstore.model.choices import FAILURES
 from beatstore.model.rows import FiringRow, RecordRow, TriggerRow
 from beatstore.model.text import as_reason, to_json
@@ -161,3 +161,7 @@ def label(record: RecordRow) -> str:
     if record.is_batch:
         return f"batch {record.name or record.id}"
     return f"{record.task}[{record.id}]" if record.name in (None, record.id) else str(record.key)
+
+
+def why_discarded(name: str, parent: RecordRow, released_on: int) -> str:
+    return f"Its parent {name} ended as {parent.outcome}, and it runs on {On(released_on)}."

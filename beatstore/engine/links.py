@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from beatstore.db.transaction import Tx
+from beatstore.engine import history
 from beatstore.model import On, Outcome, new_id, releases
 from beatstore.model.errors import InvalidTrigger
 from beatstore.model.rows import LinkRow, RecordRow, TriggerRow
@@ -149,7 +150,7 @@ def _discard(link: LinkRow, parent: RecordRow) -> RecordRow:
         task=link.child,
         outcome=Outcome.DISCARDED,
         finished_at=parent.finished_at,
-        reason=f"Its parent {parent.task} ended as {parent.outcome}, and it runs on {On(link.released_on)}.",
+        reason=history.why_discarded(parent.task, parent, link.released_on),
         parent_id=parent.id,
         root_id=parent.root_of_children,
         run_id=parent.run,

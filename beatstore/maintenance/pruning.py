@@ -121,6 +121,10 @@ def prune_audit(tx: Tx, cutoff: int, limit: int) -> bool:
     return _prune_where(tx, "{audit}", "recorded_at < :cutoff", limit, cutoff=cutoff)
 
 
+def prune_notices(tx: Tx, cutoff: int, limit: int) -> bool:
+    return _prune_where(tx, "{notices}", "stored_at < :cutoff", limit, cutoff=cutoff)
+
+
 def prune_events(tx: Tx, cutoff: int, limit: int) -> bool:
     return _prune_where(tx, "{events}", "stored_at < :cutoff", limit, cutoff=cutoff)
 

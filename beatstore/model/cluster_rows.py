@@ -1,4 +1,4 @@
-"""The rows about the cluster: what its apps declare, its nodes, and what its operators did."""
+"""The rows about the cluster: what its apps declare, its nodes and their chores, and what its operators did."""
 
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -89,6 +89,20 @@ class AuditRow(Row):
     subject: str
     detail: str = ""
     changes: int = 0  # how many transactions of it changed something
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class NoticeRow(Row):
+    """An ending that no task returned or raised, until a node has seen that the result backend has it."""
+
+    TABLE: ClassVar[str] = "notices"
+
+    id: str
+    record_id: str
+    stored_at: int
+    due_at: int
+    app: str | None = None
+    sender: str | None = None
 
 
 class Sighting(NamedTuple):

@@ -341,6 +341,11 @@ class RecordRow(Row):
         return bool(self.task) and not (self.canvas and not self.attempts)
 
     @property
+    def id_is_known(self) -> bool:
+        """Nobody has the id of a canvas inside another."""
+        return self.is_task or not self.is_step
+
+    @property
     def cause(self) -> str:
         return self.cause_id or self.id
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from celery import states
 from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from celery.exceptions import TaskError, TaskRevokedError
 from celery.utils.saferepr import saferepr
 
@@ -26,23 +27,28 @@ from celery_chains.core.runtime import Runtime
 _STATES = {
     Outcome.CANCELLED: states.REVOKED,
     Outcome.VETOED: states.REVOKED,
+    Outcome.DISCARDED: states.REVOKED,
     Outcome.LOST: states.FAILURE,
     Outcome.NOT_EXECUTED: states.FAILURE,
     Outcome.FAILED: states.FAILURE,
 }
+_UNFINISHED = (states.PENDING, states.RECEIVED, states.STARTED, states.RETRY)
 _EVENTS = {states.SUCCESS: "task-succeeded", states.FAILURE: "task-failed", states.REVOKED: "task-revoked"}
 
 
 def is_missed_by_celery(event: Event) -> bool:
-    """Whether the event is the end of a firing to which Celery itself gives no final state."""
+    """Whether the event is the end of a firing to which Celery itself gives no final state.
+
+    A discard is left to its notice: Flower has never heard of that job, and most successes discard a handler.
+    """
     if event.kind == EventKind.FINISHED:
         return (
             event.row.outcome in _STATES
-            and event.row.outcome != Outcome.FAILED
+            and event.row.outcome not in (Outcome.FAILED, Outcome.DISCARDED)
             and not (event.row.canvas and event.row.started_at)
         )
-    if event.kind == EventKind.CANVAS_ENDED:  # nobody has the id of a canvas inside another
-        return bool(event.row.is_task or not event.row.is_step)
+    if event.kind == EventKind.CANVAS_ENDED:
+        return bool(event.row.id_is_known)
     return event.kind == EventKind.FAILED_SILENTLY
 
 
@@ -69,35 +75,44 @@ def show_for_client(runtime: Runtime, events: Iterable[Event]) -> None:
 
 def show(publisher: Publisher, record: RecordRow, worker: str | None) -> None:
     """Tell the result backend how a firing ended, and Flower too if there is a `worker`. A failure is only logged."""
-    state = states.SUCCESS if record.canvas and record.outcome == Outcome.SUCCEEDED else _STATES.get(record.outcome)
-    if state is None:
+    if (state := _state(record)) is None:
         return
     runtime = publisher.runtime
-    task, backend = runtime.tasks.get(record.task), runtime.app.backend
     _release_lock(runtime, record)
-    wanted = getattr(backend, "persistent", False) and not (task and record.is_task and task.ignore_result)
     with _only_logging(record):
-        value = functools.cache(lambda: _value(runtime, record, state))
         if worker and record.is_task and not publisher.backing_off:
+            value, traceback = _value(runtime, record, state)
             shown = (
-                {
-                    "result": saferepr(value()[0], 1024),
-                    "runtime": (record.finished_at - (record.started_at or 0)) / SECOND,
-                }
+                {"result": saferepr(value, 1024), "runtime": (record.finished_at - (record.started_at or 0)) / SECOND}
                 if state == states.SUCCESS
-                else {"exception": repr(value()[0]), "traceback": value()[1]}
+                else {"exception": repr(value), "traceback": traceback}
             )
             with publisher.producer() as producer:
                 events = runtime.app.events.Dispatcher(producer.connection, worker, enabled=False)
                 events.publish(_EVENTS[state], {"uuid": record.id, "name": record.task, **shown}, producer)
-        # A state that the task set for itself before it raised Ignore is left alone. A canvas may end more than once.
-        unfinished = (states.PENDING, states.RECEIVED, states.STARTED, states.RETRY)
-        if (
-            wanted
-            and not isinstance(backend, DisabledBackend)
-            and (record.canvas or backend.get_state(record.id) in unfinished)
-        ):
-            backend.store_result(record.id, value()[0], state, value()[1])
+    with _only_logging(record):
+        if keeps_results(runtime):
+            store(runtime, record, over_any=bool(record.canvas))  # a canvas may end more than once
+
+
+def keeps_results(runtime: Runtime) -> bool:
+    """Whether the app has a backend that can be written by id. `rpc://` only replies to the caller of a task."""
+    backend = runtime.app.backend
+    return bool(getattr(backend, "persistent", False)) and not isinstance(backend, DisabledBackend | RPCBackend)
+
+
+def store(runtime: Runtime, record: RecordRow, over_any: bool = False) -> None:
+    """Give the backend the final state. One that it has is left alone, such as a task's own before it raised Ignore."""
+    task, backend = runtime.tasks.get(record.task), runtime.app.backend
+    if (state := _state(record)) is None or (task and record.is_task and task.ignore_result):
+        return
+    if over_any or backend.get_state(record.id) in _UNFINISHED:
+        value, traceback = _value(runtime, record, state)
+        backend.store_result(record.id, value, state, traceback)
+
+
+def _state(record: RecordRow) -> str | None:
+    return states.SUCCESS if record.canvas and record.outcome == Outcome.SUCCEEDED else _STATES.get(record.outcome)
 
 
 def _value(runtime: Runtime, record: RecordRow, state: str) -> tuple[Any, str | None]:

@@ -1,4 +1,4 @@
-"""The duties that every node shares: recover, expire, resend, report late runs, prune. Each step is bounded."""
+"""The duties that every node shares: recover, expire, resend, report late runs, notify, prune. Each step is bounded."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ from beatstore.maintenance import pruning, recovery, resending
 from beatstore.model import micros
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
+from celery_chains.node.notifier import Notifier
 from celery_chains.node.resender import Resender
 
 _STEP = 500
@@ -22,13 +23,15 @@ class Upkeep:
     def __init__(self, dispatcher: Dispatcher, watches: bool = False) -> None:
         self.dispatcher, self.settings = dispatcher, dispatcher.runtime.settings
         self.resender = Resender(dispatcher, watches)
+        self.notifier = Notifier(dispatcher)
         self._sweep_from = ""
         self._next_prune = 0.0
         self._blocked = Blocked()
 
     @property
     def duties(self) -> list[Callable[[], Iterator[None]]]:
-        return [self.recover, self.expire, self.resender.resend, self.see_to_runs, self.sweep, self.prune]
+        resend, notify = self.resender.resend, self.notifier.notify
+        return [self.recover, self.expire, resend, self.see_to_runs, notify, self.sweep, self.prune]
 
     def recover(self) -> Iterator[None]:
         lost_after = micros(self.settings.lost_after)
@@ -89,7 +92,7 @@ class Upkeep:
             while position is not None:
                 position = run(lambda tx: pruning.prune_log(tx, table, tx.now - keep, position or 0, _STEP))  # noqa: B023
                 yield
-        steps = [(each, _STEP) for each in (pruning.prune_events, pruning.prune_audit, pruning.prune_joins)]
-        for prune_old, limit in (*steps, (pruning.prune_shared, 50)):
+        small = pruning.prune_events, pruning.prune_audit, pruning.prune_notices, pruning.prune_joins
+        for prune_old, limit in (*((each, _STEP) for each in small), (pruning.prune_shared, 50)):
             while run(lambda tx: prune_old(tx, tx.now - keep, limit)):  # noqa: B023
                 yield

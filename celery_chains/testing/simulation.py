@@ -120,6 +120,8 @@ class Simulation:
         upkeep = Upkeep(self._beat)
         for _ in (*upkeep.sweep(), *upkeep.prune_now()):
             self._run_until(self._now, with_scheduler=True)
+        while upkeep.notifier.notify_some():
+            pass
 
     def outage(self, duration: Duration) -> None:
         """Move the clock with no scheduler running. Workers carry on; the next `advance` finds what was missed."""

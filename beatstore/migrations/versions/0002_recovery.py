@@ -161,6 +161,8 @@ def upgrade() -> None:
         dict(moved_at=big, probed_at=big, probes=number, passed=big),
     )
     add_table("sightings", lane, dict(worker=name), dict(gone_at=big))
+    add_table("notices", dict(id=uuid), dict(record_id=name, stored_at=big, due_at=big), dict(app=name, sender=name))
+    add_index("notices", "due_at")
 
     for table in ("triggers", "firings", "history"):
         add_columns(table, sender=name, run_id=name)
