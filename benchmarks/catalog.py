@@ -42,15 +42,15 @@ ROWS = {
 }
 MAIN = dict(ROWS)
 
-for part, label, plan in (
-    ("sqlite", "SQLite", {"store": "sqlite", "only_us": True}),
-    ("mariadb", "MariaDB", {"store": "mariadb", "only_us": True}),
-    ("rabbitmq", "RabbitMQ", {"broker": "rabbitmq"}),
+for part, label, plan, target in (
+    ("sqlite", "SQLite", {"store": "sqlite", "only_us": True}, {}),
+    ("mariadb", "MariaDB", {"store": "mariadb", "only_us": True}, {"least": 384, "aim": 700, "is_rate": True}),
+    ("rabbitmq", "RabbitMQ", {"broker": "rabbitmq"}, {"least": 0.29, "aim": 0.5}),
 ):
     for name, measure, repeats in (
         ("triggers", partial(bursts.stored_triggers, peers=(bursts.REDBEAT, bursts.LOOP)), 3),
         ("hops", partial(flows.hops, targets=False), 3),
-        ("tracked", flows.tracked, 3),
+        ("tracked", partial(flows.tracked, **target), 3),
     ):
         title = f"{MAIN[name].title}, on {label}"
         ROWS[f"{name}-{part}"] = Row("other-parts", title, measure, plan | {"most_repeats": repeats})

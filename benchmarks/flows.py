@@ -128,13 +128,15 @@ def canvases(plan):
     return result
 
 
-def tracked(plan, least=None, aim=None, tasks=4000, seconds=0):
-    """Each task takes `seconds`."""
+def tracked(plan, least=None, aim=None, tasks=4000, seconds=0, is_rate=False):
+    """Each task takes `seconds`. The target is a share of plain Celery's rate, unless it `is_rate`."""
     size = plan.size(tasks)
     result = Result(f"{size:,} tasks")
     with _running(plan, PLAIN, result) as rigs:
         _take_turns(rigs, plan.repeats(5), result, RATE, "/s", lambda rig, n: _drain(rig, n, rig.ours, seconds), size)
-    if least:
+    if is_rate:
+        result.limit(RATE, US, least=least, aim=aim)
+    elif least:
         result.compare(RATE, US, PLAIN, least=least, aim=aim, paired=True)
     return result
 

@@ -104,7 +104,8 @@ def render(results, page):
     """Fill each `<!-- bench:NAME -->` block of the page and of our README, and draw the chart beside the page."""
     blocks = {suite: _markdown(_FIGURES, _lines(results, _figure_lines, suite)) for suite in SUITES}
     blocks["tenfold"] = _markdown(_GROWTH, _lines(results, lambda name, _: _growth_lines(name, results), "tenfold"))
-    blocks["targets"] = _markdown(_TARGETS, _lines(results, _target_lines, "main"))
+    targets = [line for suite in ("main", "other-parts") for line in _lines(results, _target_lines, suite)]
+    blocks["targets"] = _markdown(_TARGETS, targets)
     blocks["plans"] = f"```\n{_texts(results)}\n```" if _texts(results) else "Not measured."
     blocks["machine"] = "\n\n".join(sorted({f"{row['machine']}." for row in results.values()}))
     if stolen := [share for row in results.values() for share in row["stolen"]]:

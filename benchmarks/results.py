@@ -25,9 +25,9 @@ class Result:
         for role in rig.running:
             self.add(f"peak memory, {role}", rig.side, "MB", rig.peak_memory(role))
 
-    def limit(self, what, side, most, aim=None):
+    def limit(self, what, side, most=None, aim=None, *, least=None):
         figure = self._find(what, side)
-        self._target(what, statistics.median(figure["values"]), figure["unit"], most, aim, False)
+        self._target(what, statistics.median(figure["values"]), figure["unit"], least or most, aim, least is not None)
 
     def compare(self, what, side, peer, *, least=None, most=None, aim=None, paired=False):
         """Nothing, if the peer was not run. Repeats that were `paired` in time are divided one by one."""
