@@ -31,11 +31,9 @@ def take(tx: Tx, app: str, limit: int, lease: int) -> list[NoticeRow]:
 
 
 def ending_of(tx: Tx, notice: NoticeRow) -> RecordRow | None:
-    """None if it has been pruned, or its id is in use again, as after a retry or a reset."""
+    """None if it has been pruned, or a retry or a reset has put the step back. History may lack a success's result."""
     record = history.latest(tx, notice.record_id)
-    if record is None or record.retried_as == record.id or record.outcome == Outcome.SUCCEEDED:
-        return None
-    return None if tx.get(FiringRow, record.id) else record
+    return record if record and record.retried_as != record.id and record.outcome != Outcome.SUCCEEDED else None
 
 
 def put_off(tx: Tx, id: str, delay: int) -> None:

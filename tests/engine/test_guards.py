@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from beatstore.engine import claims, completions, outbox, ownership, polling
+from beatstore.engine import claims, completions, notices, outbox, ownership, polling
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.maintenance import nodes, recovery
@@ -176,3 +176,15 @@ def test_a_trigger_that_is_stored_while_its_group_is_being_resumed_is_not_left_p
         resumed = rival(lambda: office.chains.resume_group("reports"))
     assert resumed.result()
     assert [trigger.state for trigger in office.chains.triggers()] == ["normal"]
+
+
+def test_two_nodes_do_not_take_one_notice(office):
+    office.chains.enqueue(office.work, hold=True).cancel()
+
+    def take_notices(tx):
+        return notices.take(tx, office.chains._runtime.name, 10, MINUTE)
+
+    with racing(office, office.database.connect()) as (tx, rival):
+        first = take_notices(tx)
+        second = rival(lambda: office.run(take_notices))
+    assert (len(first), second.result()) == (1, [])

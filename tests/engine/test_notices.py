@@ -41,6 +41,19 @@ def test_a_job_that_was_put_back_before_the_backend_was_told_is_not_revoked(shop
     assert (state(shop, parent), state(shop, child), notices(shop)) == ("REVOKED", "PENDING", 0)
 
 
+def test_a_canvas_that_has_succeeded_since_is_not_shown_from_history(shop):
+    flaky = shop.task("flaky", lambda task: 1 / (len(shop.runs) - 1))
+    sim, chains = shop.start()
+    job = chains.enqueue(chain(flaky.si(), shop.ok.si()))
+    sim._run_until(sim._now, with_scheduler=True)  # which leaves the notice
+    chains.retry(job.id)
+    sim._run_until(sim._now, with_scheduler=True)
+    assert (state(shop, job), notices(shop) > 0) == ("SUCCESS", True)
+    shop.app.AsyncResult(job.id).forget()
+    sim.advance()
+    assert (state(shop, job), notices(shop)) == ("PENDING", 0)
+
+
 def test_a_state_that_the_backend_has_is_left_alone(shop):
     sim, chains = shop.start()
     job = chains.enqueue(shop.ok, hold=True)
