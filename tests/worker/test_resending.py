@@ -6,6 +6,7 @@ from beatstore.engine import polling
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.resender import Resender
 from tests.faults import points
+from tests.support.relay import Relay
 from tests.support.waiting import TIMEOUT, wait_until
 from tests.worker.support import QUICK, SHOP, new_shop
 
@@ -261,12 +262,12 @@ if "SLOW_LOOK" in os.environ:
 """
 
 
-def copy_that_is_being_checked(shop, **worker_options):
+def copy_that_is_being_checked(shop, pool="prefork", **env):
     job = backlog_with_a_probe(shop)
     _, copy, *_ = shop.broker.messages()
     shop.read(lambda tx: tx.execute("UPDATE {firings} SET overdue_at = overdue_at * 2"))  # so that no node looks
     shop.send_copy(copy)
-    worker = shop.worker(env={"SLOW_LOOK": "1"}, **worker_options)
+    worker = shop.worker(pool=pool, env={"SLOW_LOOK": "1", **env})
     shop.journal.wait_for(event="looking")
     return job, worker
 
@@ -291,6 +292,17 @@ def test_a_worker_that_stops_while_it_checks_a_copy_leaves_it_with_the_broker(ki
         assert (shop.broker.depth(), shop.runs(job)) == (1, [])
         shop.worker()
         shop.ended(job, "succeeded")
+
+
+def test_a_copy_whose_connection_breaks_while_it_is_checked_is_taken_only_from_the_next():
+    with new_shop("sqlite", "rabbitmq", source=SHOP.read_text() + SLOW_LOOK) as shop, Relay(shop.broker.url) as relay:
+        job, worker = copy_that_is_being_checked(shop, CELERY_BROKER_URL=relay.url)
+        relay.cut()
+        other = shop.call("return").delay()
+        wait_until(lambda: shop.runs(other))
+        shop.journal.note(release="look")
+        shop.ended(job, "succeeded")
+        assert (worker.logs().count(f"[{job.id}] received"), "Couldn't ack" in worker.logs()) == (1, False)
 
 
 def test_a_copy_that_cannot_be_checked_is_put_back_and_is_still_a_copy():
