@@ -29,6 +29,10 @@ class FiringHeader(NamedTuple):
     app: str | None = None  # whose node sent it, and so whose broker it went through
     copy_of: int | None = None  # when the attempt's first message was sent, if nobody knows what became of that
 
+    @property
+    def lane(self) -> tuple[str | None, str | None, int]:
+        return self.app, self.queue, self.priority
+
     def to_json(self) -> str:
         return _text(self)
 

@@ -37,7 +37,7 @@ class Resender:
         #: When the last look for workers began, and when the present round did.
         self._asked_at = self._round_began = -math.inf
         #: By lane: when the last copy was sent whose arrival was followed by a look.
-        self._looked_past: dict[tuple[str, str | None, int], int] = {}
+        self._looked_past: dict[tuple[str | None, str | None, int], int] = {}
         self._blocked = Blocked()
 
     def resend(self) -> Iterator[None]:
@@ -84,17 +84,20 @@ class Resender:
         copy has left the broker by now, so one more look serves for all of their copies.
         """
         app, sent_at = header.app or self.app, header.copy_of or 0
-        lane = app, header.queue, header.priority
 
         def was_seen(tx: Tx) -> bool:
             seen = sightings.on_queue(tx, app, header.queue or "")
             return seen is not None and seen.may_have_taken(sent_at)
 
-        if (known := self.dispatcher.read(was_seen)) or sent_at <= self._looked_past.get(lane, 0):
+        if (known := self.dispatcher.read(was_seen)) or not self.needs_look(header):
             return known
         self._note_workers(app)
-        self._looked_past[lane] = header.taken_at
+        self._looked_past[header.lane] = header.taken_at
         return self.dispatcher.read(was_seen)
+
+    def needs_look(self, header: FiringHeader) -> bool:
+        """Whether `may_have_run` may take a second."""
+        return (header.copy_of or 0) > self._looked_past.get(header.lane, 0)
 
     def _queue_now(self, firing: FiringRow) -> str | None:
         message = firing.next_message or firing.message or NO_ARGUMENTS

@@ -20,10 +20,12 @@ class Checks:
         self._held: deque[Any] = deque()
         self._connection: Any = None
 
-    def verdict(self, message: Any, check: Callable[[], bool]) -> Future[bool] | None:
-        """None the first time. The message is then held, and handled anew when the check is done."""
+    def verdict(self, message: Any, check: Callable[[], bool], is_slow: bool) -> bool | None:
+        """What `check` returns or raises. None at first if it is slow: the message is held, and then handled anew."""
         if message in self._verdicts:
-            return self._verdicts.pop(message)
+            return self._verdicts.pop(message).result()
+        if not is_slow:
+            return check()
         consumer = self._worker.consumer
         if consumer.connection is not self._connection:  # the broker has taken back what the last one held
             self._connection, self._held = consumer.connection, deque()
@@ -44,3 +46,5 @@ class Checks:
         finally:
             if held:
                 consumer.timer.call_after(_PAUSE, self._release, (held, connection))
+            else:  # or the loop would sleep for a second before it sends the acknowledgements
+                consumer.timer.call_after(_PAUSE, lambda: None)

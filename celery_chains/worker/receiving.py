@@ -201,11 +201,10 @@ class Receiver:
     def _might_repeat(self, message: Any, header: FiringHeader) -> bool | None:
         """Whether a copy must not run, since the first message may have run unclaimed. The store then decides."""
         id, task = _id_of(message), message.headers.get("task")
-        verdict = self._checks.verdict(message, partial(self.node.upkeep.resender.may_have_run, header))
-        if verdict is None:
-            return None
+        resender = self.node.upkeep.resender
+        check = partial(resender.may_have_run, header)
         try:
-            if ran := verdict.result():
+            if ran := self._checks.verdict(message, check, resender.needs_look(header)):
                 log(logging.WARNING, f"Dropped a copy of {task}[{id}]: a worker that does not report may have run it.")
             return ran
         except Exception as error:  # of the store or of the broker

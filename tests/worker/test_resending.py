@@ -294,6 +294,29 @@ def test_a_worker_that_stops_while_it_checks_a_copy_leaves_it_with_the_broker(ki
         shop.ended(job, "succeeded")
 
 
+COUNTED_HOLDS = """
+from celery_chains.compat import workers
+
+def handle_anew(consumer, message, usual=workers.handle_anew):
+    note(event="held")
+    usual(consumer, message)
+
+workers.handle_anew = handle_anew
+"""
+
+
+def test_of_many_copies_a_worker_holds_only_those_that_wait_for_a_look():
+    settings = QUICK | {"worker_prefetch_multiplier": 1}
+    with new_shop("sqlite", "redis", settings, SHOP.read_text() + COUNTED_HOLDS) as shop:
+        shop.beat()
+        batch = shop.chains.batch([shop.call("return")] * 30)
+        shop.wait_sent(*batch.jobs)
+        assert len(shop.broker.messages()) == 30
+        shop.worker(pool="solo")
+        wait_until(lambda: batch.progress().succeeded == 30)
+        assert 0 < len(shop.journal.entries(event="held")) < 10
+
+
 def test_a_copy_whose_connection_breaks_while_it_is_checked_is_taken_only_from_the_next():
     with new_shop("sqlite", "rabbitmq", source=SHOP.read_text() + SLOW_LOOK) as shop, Relay(shop.broker.url) as relay:
         job, worker = copy_that_is_being_checked(shop, CELERY_BROKER_URL=relay.url)
