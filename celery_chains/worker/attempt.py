@@ -128,8 +128,8 @@ class Attempt:
                 raise CannotWait from None
             self._unclaimed = header.follows is not None  # the store could not send that message again
             if not self._unclaimed:
-                postponed = Ending(Outcome.LOST, "Its worker could not reach the store, and put it back.")
-                self.spool.put(self.delivery.report(ReportKind.NOT_STARTED, self.id, postponed))
+                why = "Its worker could not reach the store, and put it back."
+                self.spool.put(self.delivery.put_back(self.id, why))
             return self._unclaimed
         if first:
             self.request = {**self.request, "args": [*first, *self.request["args"]]}
@@ -159,8 +159,7 @@ class Attempt:
             if self.dispatcher.read(
                 lambda tx: outbox.is_all_paused(tx) and claims.is_wanted(tx, self.id, header.attempt)
             ):
-                postponed = Ending(Outcome.LOST, "Everything was paused, so its worker put it back.")
-                return self.record(self.delivery.report(ReportKind.NOT_STARTED, self.id, postponed))
+                return self.record(self.delivery.put_back(self.id, "Everything was paused, so its worker put it back."))
         record = self._record_in_history()
         if record and record.outcome == Outcome.CANCELLED and not record.started_at:  # by a client, while it was queued
             final_states.show(self.dispatcher.publisher, record, self.dispatcher.worker)

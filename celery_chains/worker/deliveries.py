@@ -71,6 +71,10 @@ class Delivery(NamedTuple):
         attempt, sends = (self.header.attempt, self.header.sends) if self.header else (0, 0)
         return Report(kind, id, self.token, attempt, ending, sends=sends, **more)
 
+    def put_back(self, id: str, why: str) -> Report:
+        """The report that has the store send the attempt again. Only the reason of its ending is read."""
+        return self.report(ReportKind.NOT_STARTED, id, Ending(Outcome.NOT_EXECUTED, why))
+
 
 def of_message(
     worker_info: WorkerInfo,

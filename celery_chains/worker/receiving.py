@@ -208,9 +208,9 @@ class Receiver:
                 log(logging.WARNING, f"Dropped a copy of {task}[{id}]: a worker that does not report may have run it.")
             return ran
         except Exception as error:  # of the store or of the broker
-            postponed = Ending(Outcome.LOST, f"Its worker could not check a copy, and put it back: {error_text(error)}")
+            why = f"Its worker could not check a copy, and put it back: {error_text(error)}"
             delivery = Delivery(self.node.worker_info, new_id(), header, plain=False, step_of=None)
-            self.node.submit(delivery.report(ReportKind.NOT_STARTED, id, postponed))
+            self.node.submit(delivery.put_back(id, why))
             return True
 
     def is_wanted(self, id: str, header: FiringHeader) -> bool:
