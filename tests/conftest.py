@@ -145,6 +145,11 @@ def pytest_configure():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """Short files come last, so that they keep the cores busy while the last long ones wait for their processes."""
+    items.sort(key=lambda item: item.path.parent.name in ("engine", "quartz", "schedules"))
+
+
 def pytest_runtest_logfinish():
     processes.started[:] = [process for process in processes.started if not process.closed]
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from celery import _state
+from celery import _state, signals
 
 from tests.support.journal import JOURNAL_VARIABLE, Journal
 from tests.support.needs import ROOT
@@ -81,6 +81,7 @@ class Project:
             module.app.conf.update(self.settings)
             module.app.finalize()
         self._cleanup.callback(module.app.close)
+        self._cleanup.callback(_disconnect_receivers, module)
         return module
 
     @property
@@ -137,6 +138,14 @@ def _tasks_kept_private():
         _state._apps.update(apps)
         added = _state._on_app_finalizers - hooks
         _state._on_app_finalizers -= {hook for hook in added if hook.__module__.startswith("celery.app")}
+
+
+def _disconnect_receivers(module):
+    """Or they would hear the signals of later tests, until the module is collected."""
+    for receiver in vars(module).values():
+        if inspect.isfunction(receiver) and receiver.__module__ == module.__name__:
+            for name in signals.__all__:
+                getattr(signals, name).disconnect(receiver)
 
 
 def _text_of(source):
