@@ -5,7 +5,7 @@ BENCH := .venv-bench
 OLDEST := .venv-oldest
 DJANGO6 := .venv-django6
 # Most tests wait on real processes, so this many suit even two cores.
-JOBS ?= 5
+JOBS ?= 4
 
 .PHONY: bench test test-oldest demo check chaos
 

@@ -177,6 +177,7 @@ def test_what_such_a_worker_takes_just_before_it_goes_is_not_repeated_and_resend
         old.kill()
         worker = shop.worker()
         assert (last.wait(TIMEOUT).outcome, len(shop.runs(last))) == ("lost", 1)
+        last.child.wait(TIMEOUT)  # or its message might be left in the queue
 
         worker.stop()
         wait_until(lambda: shop.read(lambda tx: tx.value("SELECT gone_at FROM {sightings}")))
