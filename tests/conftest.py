@@ -17,12 +17,16 @@ Override or parametrize `app_settings` and `worker_options` likewise. To share p
 """
 
 import contextlib
+import functools
+import inspect
 import signal
 from collections import defaultdict
 
 import pytest
 from pytest_celery import CeleryTestBroker
 
+from beatstore.db.database import Database
+from beatstore.maintenance import emptying
 from tests.support import processes
 from tests.support.brokers import new_broker
 from tests.support.containers import LocalBroker, LocalTestWorker, LocalWorker
@@ -35,11 +39,26 @@ from tests.support.terminal import Terminal
 LOG_LINES_SHOWN = 100
 
 
+@pytest.fixture(scope="module")
+def _shared_store():
+    with contextlib.ExitStack() as cleanup:
+        yield functools.cache(lambda kind: cleanup.enter_context(new_store(kind)))
+
+
 @pytest.fixture(params=STORE_KINDS)
-def store(request):
-    """A private store on each database. For one: `parametrize("store", ["postgres"], indirect=True)`."""
-    with new_store(request.param) as private:
-        yield private
+def store(request, _shared_store):
+    """A private store on each database. For one: `parametrize("store", ["postgres"], indirect=True)`.
+
+    Building tables takes longer than most Simulations, so the tests of a module that have a store only through `shop`
+    share them, emptied. A test that asks for `store` itself has no tables yet.
+    """
+    if "shop" in request.fixturenames and "store" not in inspect.signature(request.function).parameters:
+        yield (shared := _shared_store(request.param))
+        with contextlib.closing(Database(shared.url, shared.prefix)) as database:
+            database.run(emptying.empty)
+    else:
+        with new_store(request.param) as private:
+            yield private
 
 
 @pytest.fixture(params=["redis", "rabbitmq"])

@@ -149,7 +149,7 @@ def test_graph_of_links_batches_and_a_tree_past_the_limit(shop, cli):
     assert [box["id"] for box in boxes if box["focus"]] == [children[-1].id]
 
 
-def test_doctor_names_each_problem_and_passes_once_they_are_mended(shop, cli):
+def test_doctor_names_each_problem_and_passes_once_they_are_mended(shop, cli, store):
     sim, chains = shop.start()
     chains.schedule(
         Trigger("tick", shop.ok.s().set(queue="slow"), schedule=60),
