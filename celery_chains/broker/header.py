@@ -30,8 +30,8 @@ class FiringHeader(NamedTuple):
     copy_of: int | None = None  # when the attempt's first message was sent, if nobody knows what became of that
 
     @property
-    def lane(self) -> tuple[str | None, str | None, int]:
-        return self.app, self.queue, self.priority
+    def lane(self) -> tuple[str, str, int]:
+        return self.app or "", self.queue or "", self.priority
 
     def to_json(self) -> str:
         return _text(self)

@@ -37,7 +37,7 @@ class Resender:
         #: When the last look for workers began, and when the present round did.
         self._asked_at = self._round_began = -math.inf
         #: By lane: when the last copy was sent whose arrival was followed by a look.
-        self._looked_past: dict[tuple[str | None, str | None, int], int] = {}
+        self._looked_past: dict[tuple[str, str, int], int] = {}
         self._blocked = Blocked()
 
     def resend(self) -> Iterator[None]:

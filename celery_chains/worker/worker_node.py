@@ -64,8 +64,7 @@ class WorkerNode(Node):
     def note_received(self, header: FiringHeader) -> None:
         """Remember how far its lane has got, to tell the store with the next heartbeat."""
         if header.app is not None and header.queue is not None:
-            lane = header.app, header.queue, header.priority
-            self._reached[lane] = max(header.taken_at, self._reached.get(lane, 0))
+            self._reached[header.lane] = max(header.taken_at, self._reached.get(header.lane, 0))
 
     def submit(self, report: Report) -> None:
         """Leave a report for the upkeep thread to record, since Celery's own loop must not wait for the store."""

@@ -18,6 +18,12 @@ QUICK = {"chains_lost_after": 30, "chains_resend_after": 2}
 MORTAL = {"chains_lost_after": 4, "chains_resend_after": 2}
 
 
+def impatient_backend(server):
+    """The settings of a result backend on this Redis, which soon gives up when that is down."""
+    patience = {"retry_policy": {"max_retries": 1, "interval_start": 0}}
+    return {"result_backend": server.url, "result_backend_transport_options": patience}
+
+
 class Shop(Project):
     flower = None
 

@@ -9,7 +9,7 @@ from celery_chains.node.dispatcher import Dispatcher
 from tests.support.relay import Relay
 from tests.support.servers import SERVERS, Redis
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.worker.support import QUICK, SHOP, new_shop
+from tests.worker.support import QUICK, SHOP, impatient_backend, new_shop
 
 RECONNECT = {"broker_connection_max_retries": None, "broker_channel_error_retry": True}
 
@@ -86,8 +86,7 @@ def test_rabbitmq_drops_an_expired_message_unseen():
 
 def test_a_result_backend_that_is_down_changes_no_outcome():
     with Redis() as backend:
-        patience = {"retry_policy": {"max_retries": 1, "interval_start": 0}}
-        settings = {"result_backend": backend.url, "result_backend_transport_options": patience}
+        settings = impatient_backend(backend)
         with new_shop("sqlite", "redis", QUICK | settings) as shop:
             shop.open()
             backend.kill()

@@ -8,7 +8,7 @@ from tests.support.brokers import new_result_backend
 from tests.support.relay import Relay
 from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.worker.support import QUICK, new_shop
+from tests.worker.support import QUICK, impatient_backend, new_shop
 
 UNSTARTED = {
     "delayed": lambda shop: shop.chains.enqueue(shop.call("return"), delay=3600),
@@ -55,8 +55,7 @@ def test_a_client_needs_no_backend_and_no_node_needs_to_be_up():
 
 def test_a_backend_that_was_down_is_told_when_it_is_back():
     with Redis() as backend:
-        patience = {"retry_policy": {"max_retries": 1, "interval_start": 0}}
-        settings = {"result_backend": backend.url, "result_backend_transport_options": patience}
+        settings = impatient_backend(backend)
         with new_shop("mariadb", "redis", QUICK | settings) as shop:
             backend.kill()
             scheduler, job = shop.beat(), shop.chains.enqueue(shop.call("return", expires=1))
