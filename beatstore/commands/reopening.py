@@ -7,7 +7,7 @@ import json
 from collections import Counter
 
 from beatstore.db.transaction import Tx, chunks
-from beatstore.engine import endings, history, inheritance, lookup, results, trigger_state
+from beatstore.engine import endings, history, inheritance, lookup, notices, results, trigger_state
 from beatstore.engine.agenda import Agenda
 from beatstore.model import Outcome
 from beatstore.model.rows import NO_PAYLOAD, BatchRow, FiringRow, JoinRow, RecordRow, TriggerRow
@@ -28,7 +28,7 @@ def unpark(work: Agenda, trigger: TriggerRow) -> None:
             record
             and record.trigger_id == trigger.id
             and record.outcome == Outcome.NOT_EXECUTED
-            and history.supersede(tx, record, trigger.id)
+            and _supersede(tx, record, trigger.id)
         ):
             tx.execute("UPDATE {history} SET run_at = NULL WHERE seq = :seq", seq=record.seq)
             if trigger.is_step:
@@ -37,6 +37,12 @@ def unpark(work: Agenda, trigger: TriggerRow) -> None:
             elif record.run_id:
                 trigger.run_id = record.run_id
                 work.review(record.run_id)
+
+
+def _supersede(tx: Tx, record: RecordRow, by: str) -> bool:
+    if (first := history.supersede(tx, record, by)) and by == record.id:
+        notices.withdraw(tx, record)
+    return first
 
 
 def exclusive_name_around(tx: Tx, step: RecordRow) -> str | None:
@@ -88,7 +94,7 @@ def _uncount(tx: Tx, batch: BatchRow, members: int) -> Successor | None:
     if not had_ended or batch.canvas is None:
         return batch if had_ended else None
     old = history.latest(tx, batch.id)
-    if old is None or old.started_at is None or not history.supersede(tx, old, old.id):
+    if old is None or old.started_at is None or not _supersede(tx, old, old.id):
         return None  # its canvas never began
     if old.trigger_id:
         tx.get(TriggerRow, old.trigger_id, "lock")  # so that no slot fires beside it unawares
@@ -168,7 +174,7 @@ def _store_again(tx: Tx, discards: list[RecordRow]) -> list[TriggerRow]:
     named = [record.key for record in discards if record.key and record.name != record.id]
     taken, stored = set(lookup.by_keys(tx, named, tx.past_snapshot)), []
     for record in discards:
-        if history.supersede(tx, record, record.id):
+        if _supersede(tx, record, record.id):
             name = record.id if record.key in taken else str(record.name)
             fields = json.loads(record.definition or "{}")
             child = TriggerRow(record.id, name, record.task, str(record.grp), str(record.message), **fields)

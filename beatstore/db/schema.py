@@ -146,7 +146,10 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
         index(runs, column, **sparse(column))
     table("reviews", dict(id=uuid), dict(run_id=name), {})
     notices = table(
-        "notices", dict(id=uuid), dict(record_id=name, stored_at=big, due_at=big), dict(app=name, sender=name)
+        "notices",
+        dict(id=uuid),
+        dict(record_id=name, stored_at=big, due_at=big),
+        dict(app=name, sender=name, own_state=flag, result=text),
     )
     index(notices, "due_at")
 

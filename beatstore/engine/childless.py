@@ -47,7 +47,8 @@ def may_serve(dialect: Dialect, claimed: FiringRow, report: Report) -> bool:
     ending = report.ending
     ordinary = report.kind == ReportKind.ENDED and ending.outcome == Outcome.SUCCEEDED
     childless = claimed.alone and claimed.trigger_id is not None and claimed.run_id is None and not claimed.limits
-    return dialect.writable_cte and ordinary and not ending.silent and childless and claimed.id == report.id
+    needs_notice = ending.silent or ending.in_doubt
+    return dialect.writable_cte and ordinary and not needs_notice and childless and claimed.id == report.id
 
 
 def complete(tx: Tx, claimed: FiringRow, report: Report) -> bool:

@@ -25,10 +25,11 @@ def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, endin
         work.were_open.add(record.run)
         work.runs[record.run] = work.runs.get(record.run) if ended.run_id else record
     _keep(work, record, ended)
-    if ending.silent and ending.outcome == Outcome.FAILED:
-        tx.emit(EventKind.FAILED_SILENTLY, record)
-    if ending.outcome != Outcome.SUCCEEDED and (ending.outcome != Outcome.FAILED or ending.silent or ended.canvas):
-        notices.leave(tx, record, ended)
+    returned_or_raised = ending.outcome in (Outcome.SUCCEEDED, Outcome.FAILED)
+    if returned_or_raised and ending.silent:
+        tx.emit(EventKind.ENDED_SILENTLY, record)
+    if not returned_or_raised or ending.silent or ending.in_doubt or ended.canvas:
+        notices.leave(tx, record, ended, ending.own_state)
     if ended.exclusive_id:
         work.freed.append(ended.exclusive_id)
     if record.outcome == Outcome.NOT_EXECUTED:

@@ -33,8 +33,12 @@ class Ending:
     result_error: str | None = None
     payload: str | None = None
     payload_error: str | None = None
-    #: It failed although its task raised no error, so only the store knows.
+    #: Celery knows nothing of this success or failure, so only the store does.
     silent: bool = False
+    #: Celery knows of it, but the result backend may have missed it.
+    in_doubt: bool = False
+    #: Its task raised Ignore, as one does that stores a state itself.
+    own_state: bool = False
     context: str | None = None
     failure: str | None = None
     cause_id: str | None = None

@@ -1,20 +1,57 @@
-"""Endings that only the store knows of. Whoever waits on the result backend is told by a node, after the commit."""
+"""What the result backend may lack or have wrong. A notice is stored with the change, and lasts until it is told."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import history
-from beatstore.engine.ownership import OURS
-from beatstore.model import Outcome, new_id
+from beatstore.engine import ownership, results
+from beatstore.model import SECOND, Outcome, new_id
 from beatstore.model.cluster_rows import NoticeRow
+from beatstore.model.events import EventKind
 from beatstore.model.rows import FiringRow, RecordRow, TriggerRow
+from beatstore.model.states import FiringState
 
-_DUE = f"WHERE t.due_at <= {{now}} AND {OURS} ORDER BY t.due_at LIMIT %d"
+_DUE = f"WHERE t.due_at <= {{now}} AND {ownership.OURS} ORDER BY t.due_at LIMIT %d"
 
 
-def leave(tx: Tx, record: RecordRow, of: TriggerRow | FiringRow) -> None:
-    if record.id_is_known:
-        tx.add(NoticeRow(new_id(), record.id, tx.now, tx.now, of.app, of.sender))
+class Standing(NamedTuple):
+    """Where the step of a notice stands now."""
+
+    record: RecordRow  # its newest
+    ended_before: bool
+    running: bool
+
+    @property
+    def is_put_back(self) -> bool:
+        """Whether a retry or a reset has made it unfinished again."""
+        return self.record.retried_as == self.record.id
+
+
+def leave(
+    tx: Tx, record: RecordRow, of: TriggerRow | FiringRow | None = None, own_state: bool = False
+) -> NoticeRow | None:
+    """For an ending. With `own_state`, its task may have given the backend a state that is to stay."""
+    if not record.id_is_known:
+        return None
+    notice = NoticeRow(new_id(), record.id, tx.now, tx.now, of.app if of else None, record.sender, own_state or None)
+    if of and record.outcome == Outcome.SUCCEEDED and record.id != record.trigger_id:
+        notice.result = results.held_for(record) or "null"
+    tx.add(notice)
+    if record.outcome != Outcome.DISCARDED:  # most successes discard a handler, and must not wait for the backend
+        tx.emit(EventKind.NOTICE, notice)
+    return notice
+
+
+def withdraw(tx: Tx, record: RecordRow) -> None:
+    """For an ending that no longer holds, since its step has been put back under the same id."""
+    if notice := leave(tx, record):
+        tx.emit(EventKind.PUT_BACK, notice)
+
+
+def result_of(notice: NoticeRow, record: RecordRow) -> str | None:
+    """A success's result as it is stored, or None if it is not to be had. History is sure to have only a job's."""
+    return (results.held_for(record) or "null") if record.id == record.trigger_id else notice.result
 
 
 def any_due(tx: Tx, app: str) -> bool:
@@ -22,7 +59,7 @@ def any_due(tx: Tx, app: str) -> bool:
 
 
 def take(tx: Tx, app: str, limit: int, lease: int) -> list[NoticeRow]:
-    """Take the first that are due. They are due again after `lease`, unless they are dropped."""
+    """Take the first that are due. They are due again after `lease`, unless they are settled."""
     taken = tx.select(NoticeRow, _DUE % limit, "lock_free", "due_at", app=app)
     for notice in taken:
         notice.due_at = tx.now + lease
@@ -30,15 +67,37 @@ def take(tx: Tx, app: str, limit: int, lease: int) -> list[NoticeRow]:
     return taken
 
 
-def ending_of(tx: Tx, notice: NoticeRow) -> RecordRow | None:
-    """None if it has been pruned, or a retry or a reset has put the step back. History may lack a success's result."""
-    record = history.latest(tx, notice.record_id)
-    return record if record and record.retried_as != record.id and record.outcome != Outcome.SUCCEEDED else None
+def standings(tx: Tx, notices: Sequence[NoticeRow]) -> dict[str, Standing]:
+    """By the step's id. One that has been pruned is left out."""
+    ids = {notice.record_id for notice in notices}
+    # In this order, so that a step which ends meanwhile is seen as one or the other.
+    running = {
+        firing.id
+        for firing in tx.find(FiringRow, "id", ids)
+        if firing.state in (FiringState.RUNNING, FiringState.DELEGATED)
+    }
+    found: dict[str, Standing] = {}
+    for record in sorted(tx.find(RecordRow, "id", ids), key=lambda record: record.seq):
+        found[record.id] = Standing(record, record.id in found, record.id in running)
+    return found
+
+
+def settle(tx: Tx, told: Sequence[NoticeRow], as_they_stood: dict[str, Standing]) -> list[NoticeRow]:
+    """Drop the notices, unless what the backend was told may have gone over something newer.
+
+    Returns those whose steps have changed meanwhile. They are stored anew, since another process may have dropped them.
+    """
+    now, changed = standings(tx, told), []
+    tx.execute("DELETE FROM {notices} WHERE id IN :ids", ids=[notice.id for notice in told])
+    for notice in told:
+        if (old := as_they_stood.get(notice.record_id)) and (new := now.get(notice.record_id)):
+            moved = (old.record.seq, old.is_put_back) != (new.record.seq, new.is_put_back)
+            # A worker stores a result before it reports, so that of a running step may just have been erased.
+            if moved or (new.is_put_back and new.running):
+                tx.add(again := replace(notice, id=new_id(), due_at=tx.now + SECOND))
+                changed += [again] * moved
+    return changed
 
 
 def put_off(tx: Tx, id: str, delay: int) -> None:
     tx.execute("UPDATE {notices} SET due_at = :at WHERE id = :id", id=id, at=tx.now + delay)
-
-
-def drop(tx: Tx, ids: Sequence[str]) -> None:
-    tx.execute("DELETE FROM {notices} WHERE id IN :ids", ids=ids)

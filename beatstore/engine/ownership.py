@@ -5,7 +5,7 @@ has nodes. Otherwise any app's nodes will do: a client may go by another name th
 """
 
 from beatstore.db.transaction import Tx
-from beatstore.model.cluster_rows import IS_LIVE
+from beatstore.model.cluster_rows import IS_LIVE, NoticeRow
 from beatstore.model.rows import FiringRow, TriggerRow
 
 _HAS_NODES = "SELECT 1 FROM {nodes} n WHERE n.app = %s AND n.has_scheduler"
@@ -13,7 +13,7 @@ _HAS_NODES = "SELECT 1 FROM {nodes} n WHERE n.app = %s AND n.has_scheduler"
 OURS = f"(t.app = :app OR t.app IS NULL AND NOT EXISTS ({_HAS_NODES % 't.sender'} AND n.app <> :app))"
 
 
-def owner(tx: Tx, row: TriggerRow | FiringRow) -> str | None:
+def owner(tx: Tx, row: TriggerRow | FiringRow | NoticeRow) -> str | None:
     """None if any app will do. It asks the store once a transaction for each sender."""
     if row.app is not None or row.sender is None:
         return row.app
@@ -22,9 +22,9 @@ def owner(tx: Tx, row: TriggerRow | FiringRow) -> str | None:
     return row.sender if tx.apps_with_nodes[row.sender] else None
 
 
-def is_ours(tx: Tx, firing: FiringRow, app: str) -> bool:
-    """`OURS` for a firing in hand. One from the app's own clients costs no statement."""
-    return (firing.app or firing.sender) == app or owner(tx, firing) in (None, app)
+def is_ours(tx: Tx, row: FiringRow | NoticeRow, app: str) -> bool:
+    """`OURS` for a row in hand. One from the app's own clients costs no statement."""
+    return (row.app or row.sender) == app or owner(tx, row) in (None, app)
 
 
 def has_live_scheduler(tx: Tx, app: str) -> bool:

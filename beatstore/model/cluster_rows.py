@@ -93,7 +93,7 @@ class AuditRow(Row):
 
 @dataclass(slots=True, eq=False, repr=False)
 class NoticeRow(Row):
-    """An ending that no task returned or raised, until a node has seen that the result backend has it."""
+    """A step whose state in the result backend may be missing or out of date."""
 
     TABLE: ClassVar[str] = "notices"
 
@@ -103,6 +103,11 @@ class NoticeRow(Row):
     due_at: int
     app: str | None = None
     sender: str | None = None
+    own_state: bool | None = None  # its task raised Ignore, perhaps after it stored a state itself
+    result: str | None = None  # of a success that is no job's
+
+    def weight(self) -> int:
+        return 200 + len(self.result or "")
 
 
 class Sighting(NamedTuple):

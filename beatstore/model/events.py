@@ -22,13 +22,16 @@ class EventKind(enum.StrEnum):
     RESENT = enum.auto()
     # A RecordRow
     FINISHED = enum.auto()
-    FAILED_SILENTLY = enum.auto()  # follows FINISHED if the task did not raise the error itself
+    ENDED_SILENTLY = enum.auto()  # follows FINISHED if only the store knows of the success or failure
     CANVAS_ENDED = enum.auto()  # follows FINISHED, with the result whether or not history keeps it
     # A RunRow
     RUN_FINISHED = enum.auto()
     RUN_LATE = enum.auto()
     # A BatchRow
     BATCH_FINISHED = enum.auto()
+    # A NoticeRow
+    NOTICE = enum.auto()
+    PUT_BACK = enum.auto()
     # A run's id
     REVIEW_ASKED = enum.auto()
     # A node's name

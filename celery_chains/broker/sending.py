@@ -9,7 +9,7 @@ from kombu import Queue
 
 from beatstore.model import instant_or_none
 from beatstore.model.rows import FiringRow
-from celery_chains.broker import call_context, overrides
+from celery_chains.broker import call_context, overrides, replies
 from celery_chains.broker.header import ERRBACK
 from celery_chains.compat import task_locks, tasks
 from celery_chains.core import codec, packing, tracing
@@ -43,6 +43,8 @@ class _Restoring:
             headers.update(context)
         if "task" in headers and "packed" in self._message:
             options |= packing.as_published(self._message["packed"])
+        if "task" in headers and (queues := replies.queues_for(self._app, self._message)):
+            options |= {"declare": [*(options.get("declare") or ()), *queues], "reply_to": queues[0].name}
         return self._producer.publish(options.pop("body"), **options)
 
 

@@ -19,6 +19,7 @@ from beatstore.model.states import EntryKind, ParentKind, Stage
 from beatstore.model.text import digest, to_json, too_large
 from beatstore.model.transitions import Transition
 from beatstore.schedules import Calendar
+from celery_chains.broker import replies
 from celery_chains.broker.recording import Recorder
 from celery_chains.client import limits, plans
 from celery_chains.client.calls import BROADCAST, limits_of, set_call
@@ -98,11 +99,13 @@ def _set_task(
     recorder: Recorder | None,
     given: Sequence[Limit] = (),
 ) -> None:
+    reply_to = replies.address(runtime.app) if row.is_job and not row.recurring else {}
     if not is_canvas(task):
         call = Call.of(task, runtime.tasks)
         call.check(row.pass_result)
         if recorder:
             recorder.record(call, row.id, row.pass_result, row.recurring)
+        call.recorded = call.recorded | reply_to
         set_call(runtime, row, call, exclusive)
         row.tracked, row.limits = not call.is_broadcast(runtime.app), limits_of(call, row.pass_result, given)
         return
@@ -110,7 +113,7 @@ def _set_task(
     plan = plans.plan_of(runtime, task, recorder, pass_result=row.pass_result, recurring=row.recurring, inherited=uses)
     plans.check_limits(runtime, task, row.pass_result, given)
     row.limits = to_text(uses)
-    row.task, row.canvas, row.message = plans.task_of(plan["canvas"]), plan["canvas"], to_json(plan)
+    row.task, row.canvas, row.message = plans.task_of(plan["canvas"]), plan["canvas"], to_json(plan | reply_to)
     if too_large(row.message) and (row.recurring or not row.is_job):
         raise InvalidTrigger(
             f"The canvas of {row.key} would take {len(row.message):,} bytes, and only a job's can take more than "
@@ -266,7 +269,7 @@ def _updated_call(
         call.recorded = {name: stored[name] for name in ("asked", "packed") if name in stored}
     elif recorder:
         recorder.record(call, row.id, row.pass_result, row.recurring)
-    call.recorded = call.recorded | {name: stored[name] for name in ("context", "caller") if name in stored}
+    call.recorded = call.recorded | {name: stored[name] for name in ("context", "caller", "reply_to") if name in stored}
     return call
 
 

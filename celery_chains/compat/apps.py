@@ -51,6 +51,13 @@ def publish_receivers(task: str, but: Container[str]) -> list[Callable[..., Any]
     return [each for each in found if (getattr(each, "__module__", None) or "").partition(".")[0] not in but]
 
 
+def forget_result(backend: Any, id: str) -> None:
+    """Celery's `forget` leaves the copy that this process kept when it read the state, which a `get()` would take."""
+    backend.forget(id)
+    if kept := backend._pending_messages.pop(id, None):
+        backend._pending_messages.total -= len(kept)
+
+
 def skip_result_subscription(backend: Any, when: Callable[[], bool]) -> None:
     """Keep Celery from subscribing to the result of what it sends. A second call changes nothing."""
     if "on_task_call" not in vars(backend):

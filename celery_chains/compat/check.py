@@ -29,7 +29,7 @@ LIBRARIES = {
             "celery.app.task": "Task.__trace__ Task._get_exec_options Task.on_replace Task.replace Task.start_strategy "
             "Task.Request Task.Strategy Task.signature_from_request",
             "celery.app.trace": "TraceInfo build_tracer trace_ok_t",
-            "celery.backends.base": "Backend.on_task_call",
+            "celery.backends.base": "Backend.on_task_call Backend.store_result",
             "celery.bootsteps": "Blueprint().on_stopped",
             "celery.canvas": "Signature._type",
             "celery.concurrency.base": "BasePool.terminate_job",

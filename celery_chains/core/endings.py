@@ -20,13 +20,14 @@ def ending_of(state: str, value: Any, traceback: str | None = None) -> Ending:
         return Ending(Outcome.SUCCEEDED, result=result, result_error=result_error)
     if state == states.IGNORED:
         name = "Cancelled" if isinstance(value, Cancelled) else "Ignore"
-        return Ending(Outcome.CANCELLED, as_reason(f"The task raised {name}: {value}".removesuffix(": ")))
+        reason = f"The task raised {name}: {value}".removesuffix(": ")
+        return Ending(Outcome.CANCELLED, as_reason(reason), own_state=name == "Ignore")
     if state == states.REJECTED and value.requeue:
         reason = f"The task asked for a requeue, which a plain run gets only with acks_late: {value.reason}"
         return Ending(Outcome.FAILED, as_reason(reason), silent=True)
     if state == states.REJECTED:
         reason = f"The task rejected its message: {value.reason}"
-        return Ending(Outcome.FAILED, as_reason(reason), silent=not RECORDS_REJECTION)
+        return Ending(Outcome.FAILED, as_reason(reason), silent=not RECORDS_REJECTION, in_doubt=True)
     if state == states.RETRY:
         return Ending(Outcome.FAILED, "The task raised Retry, but sent no retry.", silent=True)
     error = getattr(value, "exc", None) or value

@@ -5,6 +5,7 @@ That has `args`, `kwargs` and the `options` of `apply_async`, and may have:
     task_options    what the task's definition adds, for a sender that does not import it
     context         the headers of the call that stored it
     caller          the ids of the task that stored it, for Flower
+    reply_to        the queue of the thread that stored it, if results come by `rpc://`
     asked           an `Asked`
     steps           the plan of a canvas, as `beatstore/engine/canvases.py` describes it
     packed          the arguments as another serializer wrote them

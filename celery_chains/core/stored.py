@@ -34,11 +34,18 @@ def from_backend(app: Any, id: str) -> str:
     raise NotFound(f"{problem}, and the result backend does not have it as JSON either.")
 
 
+def message(read: Read, stored: str | None) -> dict[str, Any]:
+    """A stored call as plain JSON, with no parent's result read into it. It is empty if it was not kept."""
+    return dict(json.loads(_whole(read, stored) or "{}"))
+
+
+def _whole(read: Read, message: str | None) -> str | None:
+    return read(partial(values.read, stored=message)) if message and values.is_reference(message) else message
+
+
 def call(read: Read, app: Any, message: str | None) -> dict[str, Any]:
     """A stored call. It has at least `args` and `kwargs`, which are empty if the message was not kept."""
-    if message and values.is_reference(message):
-        message = read(partial(values.read, stored=message))
-    if message and (first := inheritance.first_to_read(message)):
+    if (message := _whole(read, message)) and (first := inheritance.first_to_read(message)):
         with contextlib.suppress(NotFound):
             message = inheritance.with_first(message, result_text(read, app, first))
     return codec.loads(message) or {"args": [], "kwargs": {}}

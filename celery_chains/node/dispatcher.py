@@ -17,6 +17,7 @@ from beatstore.engine.completions import Report
 from beatstore.engine.history import Ending
 from beatstore.engine.outbox import Receipt
 from beatstore.model import SECOND, Outcome, micros
+from beatstore.model.cluster_rows import NoticeRow
 from beatstore.model.errors import LockBusy, NotFound, StoreUnavailable
 from beatstore.model.events import EventKind
 from beatstore.model.rows import FiringRow
@@ -46,6 +47,8 @@ class Dispatcher:
         #: Beat replaces these two, since it alone can send `beat_schedule` entries.
         self.can_send: Callable[[FiringRow], bool] = lambda firing: not firing.entry or bool(firing.next_message)
         self.send: Callable[[FiringRow, Any], None] = functools.partial(send_stored, runtime)
+        #: A node replaces this, since it must not wait for the result backend.
+        self.tell_backend: Callable[[list[NoticeRow]], None] = functools.partial(final_states.tell_backend, runtime)
         self.marks_later = worker is not None
         self._unmarked: list[Receipt] = []
         self._marking = False
@@ -137,6 +140,8 @@ class Dispatcher:
             elif final_states.is_missed_by_celery(event):
                 worker = worker or final_states.some_worker(self.runtime)
                 final_states.show(self.publisher, event.row, worker)
+        if left := [row for kind, row in tx.events if kind == EventKind.NOTICE]:
+            self.tell_backend(left)
 
     def send_due(self, ids: Sequence[str]) -> list[str]:
         """Send firings from the outbox. Returns those that this process cannot send."""

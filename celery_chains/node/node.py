@@ -55,6 +55,7 @@ class Node:
     def __init__(self, dispatcher: Dispatcher, kind: NodeKind, name: str, queues: Iterable[str] = ()) -> None:
         self.dispatcher, self.runtime = dispatcher, dispatcher.runtime
         self.upkeep = Upkeep(dispatcher, watches=kind == NodeKind.SCHEDULER and declared.reports(self.runtime))
+        dispatcher.tell_backend = self.upkeep.notifier.wake
         self.row = NodeRow(new_id(), kind, name[:255], self.runtime.name, micros(self.runtime.settings.lost_after))
         self.row.tasks, self.row.queues = json.dumps(sorted(self.runtime.tasks)), json.dumps(sorted(queues))
         self.links = declared.links_of(self.runtime)

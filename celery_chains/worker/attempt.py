@@ -11,7 +11,7 @@ from celery import states
 from celery.exceptions import SoftTimeLimitExceeded
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import claims, history, outbox, values
+from beatstore.engine import claims, history, notices, outbox, values
 from beatstore.engine.admission import CannotWait
 from beatstore.engine.claims import Claimant, PlainRun
 from beatstore.engine.completions import Report, ReportKind
@@ -237,13 +237,30 @@ class Attempt:
             return  # the failure is only the signal that terminated it
         next_attempt.on_end(state, value, self.task.acks_late)
         if next_attempt.kind is None:
-            return self.end(endings.ending_of(state, value, self.context._traceback))
+            ending = endings.ending_of(state, value, self.context._traceback)
+            if self.context._backend_error:
+                ending.silent, ending.in_doubt = ending.silent or self.would_show_backends_error(), True
+            return self.end(ending)
         if state == states.SUCCESS and next_attempt.kind == ReportKind.RETRY and not self.task.ignore_result:
             with contextlib.suppress(Exception):  # after retry(throw=False): Celery never stores over a success
                 self.task.backend.forget(self.id)
         cause = error_text(value) if isinstance(value, BaseException) else "the task asked for it"
         why = f"Attempt {next_attempt.attempt} gave way to another: {cause}"
         self._report(Ending(Outcome.CANCELLED, why), next_attempt.kind, next_attempt.message, next_attempt.delay)
+
+    def would_show_backends_error(self) -> bool:
+        """Whether Celery would give an error of the result backend as the task's, and the store can say better.
+
+        A chord of Celery's is left to hear of that error, or it would wait for ever.
+        """
+        return bool(self.context._backend_error and self._needs_report and not self.request.get("chord"))
+
+    def has_failed(self) -> bool:
+        return not self.next_attempt.kind and self._final_state is not None and self._final_state[0] != states.SUCCESS
+
+    @property
+    def _needs_report(self) -> bool:
+        return bool(self.firing or self._unadopted or self._unclaimed)
 
     def would_mislead(self) -> bool:
         """Whether the event that Celery is about to send is wrong. Flower would keep it over the true last one."""
@@ -258,7 +275,8 @@ class Attempt:
             with contextlib.suppress(StoreUnavailable):
                 self.dispatcher.follow_up(tx)
         if self._superseded and self.would_mislead() and (record := self._record_in_history()):
-            final_states.show(self.dispatcher.publisher, record, None)  # Celery has just stored RETRY over it
+            with contextlib.suppress(StoreUnavailable):  # Celery has just stored RETRY over it
+                self.dispatcher.run(lambda tx: notices.leave(tx, record))
 
     def end(self, ending: Ending) -> None:
         self._report(ending, ReportKind.ENDED)
@@ -266,7 +284,7 @@ class Attempt:
             self.record(step_failure(self.delivery, self.delivery.step_of, ending))
 
     def _report(self, ending: Ending, kind: ReportKind, message: str | None = None, delay: int = 0) -> None:
-        if self.firing or self._unadopted or self._unclaimed:
+        if self._needs_report:
             if self._unadopted:
                 self._unadopted.age = int((time.monotonic() - self._began) * SECOND)
             ending = endings.with_payload(ending, self.context.payload)

@@ -6,6 +6,7 @@ over the state of the real run.
 
 import contextlib
 import contextvars
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,7 @@ from celery_chains.broker.header import DELIVERY, HEADER
 from celery_chains.client import hooks
 from celery_chains.compat import apps, task_locks, tasks, workers
 from celery_chains.core import context
+from celery_chains.core.events import log
 from celery_chains.core.messages import OUR_FIELDS
 from celery_chains.core.runtime import Runtime, runtime_of, runtimes
 from celery_chains.node.dispatcher import Dispatcher
@@ -33,6 +35,10 @@ from celery_chains.worker.spool import Spool
 _running: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("celery_chains.attempt", default=None)
 #: By worker node and process id: the dispatcher, the spool and the markers that the process uses.
 per_process: dict[tuple[str, int], tuple[Dispatcher, Spool, Markers]] = {}
+
+
+class _NotAFailure(BaseException):
+    """Takes a task out of Celery's tracer, which would now store a failure and call its errbacks."""
 
 
 class Gate:
@@ -68,9 +74,8 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
             attempt.end(early_ending)
             _leave_chord(attempt, str(early_ending.reason))
             return tasks.traced_as_ignored()
-        request = attempt.request
         with task_locks.not_asked(retries_of=attempt.id if attempt.delivery.header else ""):
-            traced = trace(attempt.id, request["args"], request["kwargs"], request)
+            traced = _past_backends_errors(attempt, trace)
         if traced.info is None:  # Celery's own deduplication returns without a signal
             attempt.on_end(states.SUCCESS, traced.retval)
         attempt.conclude()
@@ -87,6 +92,26 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
         attempt.follow_up()
         attempt.progress.end()
         del attempt.context  # they refer to each other, and the task's values should go now, not at a collection
+
+
+def _past_backends_errors(attempt: Attempt, trace: Callable[..., Any]) -> Any:
+    """Run the task. If the result backend misses its state, the store speaks for it in place of Celery."""
+    try:
+        traced = trace(attempt.id, attempt.request["args"], attempt.request["kwargs"], attempt.request)
+        if not attempt.would_show_backends_error():
+            return traced
+    except (Exception, _NotAFailure):
+        if not attempt.would_show_backends_error():
+            raise
+    error = attempt.context._backend_error
+    log(logging.WARNING, f"The result backend missed a state of {attempt.task.name}[{attempt.id}]: {error}")
+    return tasks.traced_as_ignored()
+
+
+def _on_internal_error(task_id: str, **_: Any) -> None:
+    attempt = _running.get()
+    if attempt and attempt.id == task_id and attempt.would_show_backends_error() and not attempt.has_failed():
+        raise _NotAFailure
 
 
 def _leave_chord(attempt: Attempt, reason: str) -> None:
@@ -112,7 +137,6 @@ def _of_this_process(task: Any, delivery: Delivery, worker: str) -> tuple[Dispat
 
 
 def install(app: Any) -> None:
-    hooks.install()
     intercept(app)
     for task in app.tasks.values():
         tasks.wrap_tracer(task, Gate)
@@ -120,6 +144,8 @@ def install(app: Any) -> None:
 
 def intercept(app: Any) -> None:
     """Let a running attempt see the messages that its task sends under its own id."""
+    hooks.install()
+    signals.task_internal_error.connect(_on_internal_error)  # last, since later receivers may not hear of it
     apps.intercept(app, "send_task", _on_send)
     tasks.wrap_for_all_tasks("replace", _replace)
     tasks.wrap_for_all_tasks("on_replace", _on_replace)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from celery import signals
-from celery.exceptions import InvalidTaskError, Terminated, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import InvalidTaskError, Reject, Terminated, TimeLimitExceeded, WorkerLostError
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from beatstore.engine import claims
@@ -95,7 +96,9 @@ class _TrackedRequest(workers.RequestMixin):
                     self.receiver.node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
                 if delivery.plain:  # the store may have been down when it began
                     self.report(ReportKind.DIED, ending)
-            return super().on_failure(exc_info, *args, **kwargs)
+            rejected = isinstance(error, Reject) and not error.requeue  # type: ignore[attr-defined]
+            with self._shown_as_failed(error if rejected else None):
+                return super().on_failure(exc_info, *args, **kwargs)
         finally:
             self._failing = False
             self.give_way_to_twin()
@@ -112,9 +115,20 @@ class _TrackedRequest(workers.RequestMixin):
             )
             again = ReportKind.RETRY if self.delivery and self.delivery.header else ReportKind.LET_GO
             ending = Ending(Outcome.FAILED, f"TimeLimitExceeded: it ran past its time limit of {timeout} s.")
-            ending.failure = failure_of(TimeLimitExceeded(timeout), None)
+            ending.failure, ending.in_doubt = failure_of(TimeLimitExceeded(timeout), None), True
             self.report(again if requeued else ReportKind.ENDED, ending)
-        super().on_timeout(soft, timeout)
+        with self._shown_as_failed(None if soft else TimeLimitExceeded(timeout)):
+            super().on_timeout(soft, timeout)
+
+    @contextlib.contextmanager
+    def _shown_as_failed(self, error: Exception | None) -> Iterator[None]:
+        """Celery tells Flower only after the result backend, and so not at all if that is down."""
+        try:
+            yield
+        except Exception:
+            if error and self.delivery:
+                self.send_event("task-failed", exception=repr(error), traceback=None)
+            raise
 
 
 class Receiver:

@@ -52,6 +52,7 @@ class RetryOrReplace:
             if name == self.request["task"]:  # Celery would show on a retry what was hidden at first
                 hidden = call_context.hidden_arguments(app, self.request, self.request["args"], self.request["kwargs"])
                 options = hidden | options
+            options["reply_to"] = self.request.get("reply_to")  # Celery gives a replacement the worker's own
             context = recording.headers_of(app, functools.partial(send, name), args, kwargs, options)
             context = call_context.to_pass_on(app, self.request) | context
             if message := rerunning.message_to_resend(app, name, args, kwargs, options, context):

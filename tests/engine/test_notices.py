@@ -1,13 +1,37 @@
-"""Which endings the result backend is told of, on every database."""
+"""What the result backend is told, on every database."""
 
+import math
 import threading
+from types import SimpleNamespace
 
 import pytest
-from celery import chain, group
+from celery import chain, chord, group
+from celery.backends.cache import CacheBackend
+from celery.exceptions import Ignore, TaskError
 
+from celery_chains import Cancelled, Trigger, continues_after
 from celery_chains.node.errands import Errands
 from celery_chains.node.notifier import Notifier
 from tests.support.waiting import TIMEOUT
+
+
+@pytest.fixture
+def refusing(monkeypatch):
+    """Set its `times`, and the Simulation's result backend refuses that many writes."""
+    refusing = SimpleNamespace(times=0)
+
+    def refusing_first(usual):
+        def write(*args):
+            if refusing.times:
+                refusing.times -= 1
+                raise ConnectionError("the backend is down")
+            return usual(*args)
+
+        return write
+
+    for name in ("set", "delete"):
+        monkeypatch.setattr(CacheBackend, name, refusing_first(getattr(CacheBackend, name)))
+    return refusing
 
 
 def state(shop, job):
@@ -20,15 +44,19 @@ def notices(shop):
 
 def test_cancelled_and_discarded_jobs_are_revoked(shop):
     quiet = shop.task("quiet", ignore_result=True)
+    errors_only = shop.task("errors_only", ignore_result=True, store_errors_even_if_ignored=True)
     sim, chains = shop.start()
     parent = chains.enqueue(shop.ok)
     handler, unwanted = parent.then(shop.ok, on="failure"), parent.then(quiet, on="failure")
+    unasked = parent.then(shop.ok.s().set(ignore_result=True), on="failure")
+    asked = parent.then(errors_only, on="failure")
     below, canvas = handler.then(shop.ok), parent.then(group(shop.ok.s(), shop.ok.s()), on="failure")
     cancelled = chains.enqueue(chain(shop.ok.s(), shop.ok.s()), delay=60)
     cancelled.cancel()
     sim.advance()
-    assert [state(shop, job) for job in (handler, below, canvas, cancelled)] == ["REVOKED"] * 4
-    assert (state(shop, parent), state(shop, unwanted), notices(shop)) == ("SUCCESS", "PENDING", 0)
+    assert [state(shop, job) for job in (handler, below, canvas, cancelled, asked)] == ["REVOKED"] * 5
+    assert [state(shop, job) for job in (parent, unwanted, unasked)] == ["SUCCESS", "PENDING", "PENDING"]
+    assert notices(shop) == 0
 
 
 def test_a_job_that_was_put_back_before_the_backend_was_told_is_not_revoked(shop):
@@ -41,26 +69,210 @@ def test_a_job_that_was_put_back_before_the_backend_was_told_is_not_revoked(shop
     assert (state(shop, parent), state(shop, child), notices(shop)) == ("REVOKED", "PENDING", 0)
 
 
-def test_a_canvas_that_has_succeeded_since_is_not_shown_from_history(shop):
+def test_a_result_that_was_forgotten_does_not_come_back(shop):
+    sim, chains = shop.start()
+    job = chains.enqueue(chain(shop.ok.si(), shop.ok.si()))
+    sim._run_until(sim._now, with_scheduler=True)  # which leaves out the nodes' duty
+    assert (state(shop, job), notices(shop)) == ("SUCCESS", 0)
+    shop.app.AsyncResult(job.id).forget()
+    sim.advance()
+    assert state(shop, job) == "PENDING"
+
+
+@pytest.mark.parametrize(
+    ("own", "raised", "shown"),
+    [
+        ("ARCHIVED", Ignore, "ARCHIVED"),
+        ("FAILURE", Ignore, "FAILURE"),
+        ("STARTED", Ignore, "REVOKED"),
+        ("PROGRESS", Cancelled, "REVOKED"),
+        ("SUCCESS", Cancelled, "SUCCESS"),
+    ],
+)
+def test_a_tasks_own_state_stays_if_it_raised_ignore(shop, own, raised, shown):
+    def does(task):
+        task.update_state(state=own, meta=ValueError("its own") if own == "FAILURE" else None)
+        raise raised
+
+    task = shop.task("task", does)
+    sim, chains = shop.start()
+    job = chains.enqueue(task)
+    sim.advance()
+    assert state(shop, job) == shown
+
+
+def test_a_job_that_dies_while_it_shows_its_progress_has_failed(shop):
+    sim, chains = shop.start()
+    job = chains.enqueue(shop.ok)
+    shop.app.backend.store_result(job.id, {"done": 3}, "PROGRESS")
+    sim.lose_next(shop.ok)
+    sim.advance()
+    assert state(shop, job) == "FAILURE"
+
+
+@pytest.mark.parametrize("refusals", [1, 2, math.inf])
+def test_a_result_that_the_backend_missed_comes_later_and_is_no_failure(shop, refusing, refusals):
+    sim, chains = shop.start()
+    job = chains.enqueue(shop.ok.s().on_error(shop.bad.si()))
+    refusing.times = refusals
+    sim._run_until(sim._now, with_scheduler=True)
+    assert state(shop, job) == ("SUCCESS" if refusals == 1 else "PENDING")
+    refusing.times = 0
+    sim.advance()
+    assert (shop.app.AsyncResult(job.id).result, shop.names, notices(shop)) == ("ok", ["ok"], 0)
+
+
+@pytest.mark.filterwarnings("ignore:Exception raised outside body")
+def test_an_error_of_the_backend_does_not_stand_for_the_tasks_own(shop, refusing):
+    sim, chains = shop.start()
+    job = chains.enqueue(shop.bad.s().on_error(shop.ok.si()))
+    refusing.times = 1
+    sim.advance()
+    stored = shop.app.AsyncResult(job.id)
+    assert (repr(stored.result), "disk full" in stored.traceback) == ("OSError('disk full')", True)
+    assert shop.names == ["bad", "ok"]
+
+
+def test_a_retry_that_the_backend_missed_is_no_failure(shop, refusing):
+    flaky = shop.task("flaky", lambda task: task.request.retries or task.retry(countdown=60))
+    sim, chains = shop.start()
+    job = chains.enqueue(flaky.s().on_error(shop.bad.si()))
+    refusing.times = 1
+    sim.advance()
+    assert state(shop, job) == "PENDING"
+    sim.advance(60)
+    assert (shop.app.AsyncResult(job.id).result, shop.names) == (1, ["flaky"] * 2)
+
+
+@pytest.mark.parametrize("canvas", [False, True])
+def test_a_missed_result_comes_although_history_does_not_keep_it(shop, refusing, canvas):
+    sim, chains = shop.start()
+    chains.schedule(Trigger("often", group(shop.ok.s(), shop.ok.s()) if canvas else shop.ok, schedule=3600))
+    refusing.times = math.inf
+    chains.fire_now("often")
+    sim._run_until(sim._now, with_scheduler=True)
+    refusing.times = 0
+    sim.advance()
+    record = next(iter(chains.history(trigger="often")))
+    assert (record.result, shop.app.AsyncResult(record.id).result) == (None, ["ok", "ok"] if canvas else "ok")
+
+
+def test_a_missed_result_that_the_store_could_not_keep_is_an_error_that_says_so(shop, refusing):
+    large = shop.task("large", lambda task: "x" * 2**21)
+    sim, chains = shop.start()
+    job = chains.enqueue(large)
+    refusing.times = 1
+    sim.advance()
+    with pytest.raises(TaskError, match=r"It succeeded\. .* larger than 1 MiB"):
+        shop.app.AsyncResult(job.id).get(0.1)
+
+
+@pytest.mark.filterwarnings("ignore:Exception raised outside body")
+def test_a_chord_of_celerys_hears_of_a_member_whose_result_was_missed(shop, refusing):
+    continues_after(shop.ok)(shop.task("linked"))
+    sim, _ = shop.start()
+    body = chord([shop.ok.s()], shop.task("body").s()).delay()
+    refusing.times = 1
+    sim.advance()
+    assert body.ready()
+
+
+def failed_pipeline(shop):
+    """A canvas that has failed, and its discarded child. Its first step works when it is retried."""
     flaky = shop.task("flaky", lambda task: 1 / (len(shop.runs) - 1))
     sim, chains = shop.start()
     job = chains.enqueue(chain(flaky.si(), shop.ok.si()))
-    sim._run_until(sim._now, with_scheduler=True)  # which leaves the notice
-    chains.retry(job.id)
-    sim._run_until(sim._now, with_scheduler=True)
-    assert (state(shop, job), notices(shop) > 0) == ("SUCCESS", True)
-    shop.app.AsyncResult(job.id).forget()
+    child = job.then(shop.ok, delay=60)
     sim.advance()
-    assert (state(shop, job), notices(shop)) == ("PENDING", 0)
+    assert (state(shop, job), state(shop, child)) == ("FAILURE", "REVOKED")
+    return job, child
 
 
-def test_a_state_that_the_backend_has_is_left_alone(shop):
+def test_what_a_retry_puts_back_has_lost_its_old_state_when_the_call_returns(shop):
+    job, child = failed_pipeline(shop)
+    shop.chains.retry(job.id)
+    assert (state(shop, job), state(shop, child), notices(shop)) == ("PENDING", "PENDING", 0)
+    shop.sim.advance(60)
+    assert (state(shop, job), state(shop, child)) == ("SUCCESS", "SUCCESS")
+
+
+def test_a_retry_that_is_rolled_back_leaves_the_old_state(shop):
+    job, _ = failed_pipeline(shop)
+    with pytest.raises(KeyError), shop.chains.transaction() as tx:
+        tx.retry(job.id)
+        raise KeyError
+    assert state(shop, job) == "FAILURE"
+
+
+def test_a_node_takes_away_an_old_state_that_the_client_could_not(shop, refusing):
+    job, child = failed_pipeline(shop)
+    refusing.times = math.inf
+    shop.chains.retry(job.id)
+    refusing.times = 0
+    assert state(shop, child) == "REVOKED"
+    shop.sim.advance()
+    assert (state(shop, job), state(shop, child)) == ("SUCCESS", "PENDING")
+
+
+def test_a_job_that_is_reset_loses_its_old_state(shop):
     sim, chains = shop.start()
-    job = chains.enqueue(shop.ok, hold=True)
-    shop.app.backend.store_result(job.id, None, "ARCHIVED")
-    job.cancel()
+    job = chains.enqueue("unknown")
+    sim.advance(600)
+    assert state(shop, job) == "FAILURE"
+    chains.reset(job)
+    assert state(shop, job) == "PENDING"
+
+
+@pytest.mark.parametrize("takes", [0, 600], ids=["ended", "running"])
+def test_a_new_result_that_is_erased_with_the_old_state_comes_back(shop, monkeypatch, takes):
+    sim, chains = shop.start()
+    parent = chains.enqueue(shop.bad, hold=True)
+    child = parent.then(shop.ok, on="failure")
+    parent.cancel()
     sim.advance()
-    assert state(shop, job) == "ARCHIVED"
+    sim.takes(shop.ok, takes)
+    usual = shop.app.backend.forget
+
+    def forget_late(id):
+        sim._run_until(sim._now, with_scheduler=True)
+        assert state(shop, child) == "SUCCESS"
+        usual(id)
+
+    monkeypatch.setattr(shop.app.backend, "forget", forget_late)
+    chains.retry(parent.id)
+    sim.advance(takes)
+    assert (shop.app.AsyncResult(child.id).result, shop.names) == ("ok", ["bad", "ok"])
+
+
+def test_an_ending_that_is_told_after_its_step_was_put_back_is_taken_away_again(shop, monkeypatch):
+    sim, chains = shop.start()
+    parent = chains.enqueue(shop.ok, hold=True)
+    child = parent.then(shop.ok, delay=60)
+    parent.cancel()
+    usual = shop.app.backend.store_result
+
+    def store_late(id, *args, **options):
+        if id == child.id:
+            chains.retry(parent.id)
+        usual(id, *args, **options)
+
+    monkeypatch.setattr(shop.app.backend, "store_result", store_late)
+    sim.advance()
+    assert state(shop, child) == "PENDING"
+
+
+def test_a_second_ending_goes_over_the_first_in_the_same_state(shop, refusing):
+    sim, chains = shop.start()
+    parent = chains.enqueue(shop.ok, hold=True)
+    child = parent.then(shop.ok)
+    parent.cancel()
+    sim.advance()
+    refusing.times = math.inf
+    chains.retry(parent.id)
+    child.cancel()
+    refusing.times = 0
+    sim.advance()
+    assert "An operator cancelled it" in str(shop.app.AsyncResult(child.id).result)
 
 
 def test_an_ending_that_the_backend_never_takes_stops_no_other_and_is_pruned(shop, monkeypatch):
@@ -69,12 +281,12 @@ def test_an_ending_that_the_backend_never_takes_stops_no_other_and_is_pruned(sho
     refused, other = (chains.enqueue(shop.ok, hold=True) for _ in range(2))
     usual = shop.app.backend.store_result
     monkeypatch.setattr(
-        shop.app.backend, "store_result", lambda id, *more: 1 / 0 if id == refused.id else usual(id, *more)
+        shop.app.backend, "store_result", lambda id, *more, **kw: 1 / 0 if id == refused.id else usual(id, *more, **kw)
     )
     refused.cancel()
     sim.outage(1)
     other.cancel()
-    with pytest.raises(Exception, match=f"could not be told that {refused.id} ended"):
+    with pytest.raises(Exception, match=f"could not be told what became of {refused.id}: Zero"):
         Notifier(sim._beat).notify_some()
     assert not Notifier(sim._beat).notify_some()
     assert state(shop, other) == "PENDING"  # it is still leased

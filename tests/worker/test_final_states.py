@@ -1,4 +1,6 @@
-"""Whoever waits on the result backend learns of the endings that no task returned or raised."""
+"""Whoever waits on the result backend learns of every ending."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import chain
@@ -8,7 +10,7 @@ from tests.support.brokers import new_result_backend
 from tests.support.relay import Relay
 from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.worker.support import QUICK, impatient_backend, new_shop
+from tests.worker.support import QUICK, Flower, impatient_backend, new_shop
 
 UNSTARTED = {
     "delayed": lambda shop: shop.chains.enqueue(shop.call("return"), delay=3600),
@@ -38,7 +40,10 @@ def test_a_discarded_job_is_revoked_and_gets_its_result_if_a_retry_brings_it_bac
     with pytest.raises(TaskRevokedError, match="ended as cancelled, and it runs on"):
         shop.app.AsyncResult(child.id).get(TIMEOUT)
     assert shop.flower.types(child) == []
+    with pytest.raises(TaskRevokedError):  # Celery keeps a copy of a state that was there before the call
+        shop.app.AsyncResult(child.id).get(TIMEOUT)
     shop.chains.retry(parent.id)
+    assert shop.app.AsyncResult(child.id).get(TIMEOUT) == "done"
     shop.shows(child, "SUCCESS")
 
 
@@ -59,10 +64,35 @@ def test_a_backend_that_was_down_is_told_when_it_is_back():
         with new_shop("mariadb", "redis", QUICK | settings) as shop:
             backend.kill()
             scheduler, job = shop.beat(), shop.chains.enqueue(shop.call("return", expires=1))
-            scheduler.wait_for_log(f"The result backend could not be told that {job.id} ended")
+            scheduler.wait_for_log(f"The result backend could not be told what became of {job.id}")
             backend.wipe()
             with pytest.raises(TaskRevokedError, match="expired"):
                 shop.app.AsyncResult(job.id).get(TIMEOUT)
+
+
+def test_a_backend_that_was_down_gets_the_results_and_errors_that_it_missed():
+    with Redis() as backend:
+        settings = QUICK | impatient_backend(backend) | {"worker_send_task_events": True}
+        with new_shop("postgres", "redis", settings) as shop, Flower(shop.app) as shop.flower:
+            shop.open()
+            backend.kill()
+            call, enqueue = shop.call, shop.chains.enqueue
+            good = [enqueue(call("return")), enqueue(call("retry", "return")), enqueue(call("return", task="late"))]
+            canvas = enqueue(chain(call("return"), shop.module.add.si(1, 2)))
+            bad, slow = enqueue(call("raise")), enqueue(call("hold", time_limit=1))
+            rejected = enqueue(call("reject"))
+            outcomes = [job.wait(TIMEOUT).outcome for job in (*good, canvas, bad, slow, rejected)]
+            assert outcomes == ["succeeded"] * 4 + ["failed"] * 3
+            wait_until(lambda: shop.flower.state_of(slow) == shop.flower.state_of(rejected) == "FAILURE")
+            backend.start()
+            wait_until(lambda: notices(shop) == 0)
+            results = [repr(shop.app.AsyncResult(job.id).result) for job in (*good, canvas, bad, slow)]
+            assert results == ["'done'"] * 3 + ["3", "ValueError('out of stock')", "TimeLimitExceeded(1)"]
+            for job in good:
+                shop.shows(job, "SUCCESS")
+            shop.shows(bad, "FAILURE")
+            assert shop.flower.state.tasks[bad.id].exception == "ValueError('out of stock')"
+            shop.shows(rejected, "FAILURE")
 
 
 def test_a_backend_that_is_silent_holds_up_no_other_duty():
@@ -76,14 +106,37 @@ def test_a_backend_that_is_silent_holds_up_no_other_duty():
             relay.go_silent()
             second.cancel()
             wait_until(lambda: shop.read(lambda tx: tx.rows("SELECT 1 FROM {notices} WHERE due_at > stored_at")))
-            assert shop.chains.enqueue(shop.call("return", expires=1)).wait(TIMEOUT).outcome == "cancelled"
+            for _ in range(2):
+                assert shop.chains.enqueue(shop.call("return", expires=1)).wait(TIMEOUT).outcome == "cancelled"
             assert notices(shop)
 
 
-@pytest.mark.parametrize("backend", [{}, {"result_backend": "rpc://", "result_persistent": True}], ids=["none", "rpc"])
-def test_nothing_is_kept_for_an_app_whose_backend_cannot_be_told(backend):
-    with new_shop("sqlite", "redis", QUICK | backend) as shop:
+def test_nothing_is_kept_for_an_app_that_has_no_backend():
+    with new_shop("sqlite", "redis") as shop:
         shop.chains.enqueue(shop.call("return"), hold=True).cancel()
         assert notices(shop) == 1
         shop.beat()
         wait_until(lambda: notices(shop) == 0)
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_by_rpc_every_ending_comes_to_the_thread_that_enqueued_although_it_was_not_yet_listening(broker):
+    with new_shop("sqlite", broker, QUICK | {"result_backend": "rpc://", "result_expires": 120}) as shop:
+        shop.open()
+        call, enqueue, add = shop.call, shop.chains.enqueue, shop.module.add
+        first = enqueue(call("return"))
+        first.wait(TIMEOUT)
+        assert shop.app.AsyncResult(first.id).get(TIMEOUT) == "done"
+
+        def from_another_thread():
+            cancelled = enqueue(call("return"), hold=True)
+            cancelled.cancel()
+            wait_until(lambda: notices(shop) == 0)
+            with pytest.raises(TaskRevokedError):
+                shop.app.AsyncResult(cancelled.id).get(TIMEOUT)
+            jobs = [enqueue(call(*acts)) for acts in (["retry", "return"], ["replace_by_task"], ["replace_by_chord"])]
+            jobs += [enqueue(add.s(1, 2) | add.s(3)), *shop.chains.batch([add.s(2, 2)]).jobs, first.then(add.s(4, 4))]
+            return [shop.app.AsyncResult(job.id).get(TIMEOUT) for job in jobs]
+
+        with ThreadPoolExecutor() as threads:
+            assert threads.submit(from_another_thread).result() == ["done", 3, 10, 6, 4, 8]

@@ -161,7 +161,12 @@ def upgrade() -> None:
         dict(moved_at=big, probed_at=big, probes=number, passed=big),
     )
     add_table("sightings", lane, dict(worker=name), dict(gone_at=big))
-    add_table("notices", dict(id=uuid), dict(record_id=name, stored_at=big, due_at=big), dict(app=name, sender=name))
+    add_table(
+        "notices",
+        dict(id=uuid),
+        dict(record_id=name, stored_at=big, due_at=big),
+        dict(app=name, sender=name, own_state=flag, result=text),
+    )
     add_index("notices", "due_at")
 
     for table in ("triggers", "firings", "history"):

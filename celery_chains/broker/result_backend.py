@@ -1,0 +1,123 @@
+"""Bringing the result backend in line with the store, so that no `get()` hangs or gives what no longer holds."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from celery import states
+from celery.app.task import Context as Request
+from celery.backends.base import DisabledBackend
+from celery.exceptions import TaskError, TaskRevokedError
+
+from beatstore.db.transaction import Tx, chunks
+from beatstore.engine import notices, ownership
+from beatstore.engine.notices import Standing
+from beatstore.model import Outcome
+from beatstore.model.cluster_rows import NoticeRow
+from beatstore.model.errors import ChainsError, NotFound
+from beatstore.model.rows import RecordRow
+from beatstore.model.text import error_text
+from celery_chains.broker import replies
+from celery_chains.compat import apps
+from celery_chains.core import stored
+from celery_chains.core.runtime import Runtime
+
+STEP = 100
+STATES = {
+    Outcome.SUCCEEDED: states.SUCCESS,
+    Outcome.CANCELLED: states.REVOKED,
+    Outcome.VETOED: states.REVOKED,
+    Outcome.DISCARDED: states.REVOKED,
+    Outcome.LOST: states.FAILURE,
+    Outcome.NOT_EXECUTED: states.FAILURE,
+    Outcome.FAILED: states.FAILURE,
+}
+_UNFINISHED = (states.PENDING, states.RECEIVED, states.STARTED, states.RETRY)
+
+
+class NotTold(ChainsError):
+    def __init__(self, notice: NoticeRow, error: Exception) -> None:
+        super().__init__(f"The result backend could not be told what became of {notice.record_id}: {error_text(error)}")
+        self.notice = notice
+
+
+def tell_own(runtime: Runtime, left: Sequence[NoticeRow]) -> None:
+    """Work off the notices that this process has just left. If it has no backend, a node may."""
+    if left and not isinstance(runtime.app.backend, DisabledBackend):
+
+        def ours(tx: Tx) -> list[NoticeRow]:
+            return [notice for notice in left if ownership.is_ours(tx, notice, runtime.name)]
+
+        for some in chunks(runtime.database.read(ours), STEP):
+            tell(runtime, some)
+
+
+def tell(runtime: Runtime, waiting: Sequence[NoticeRow]) -> None:
+    """Work off a few notices. Raises NotTold at the first that the backend does not take."""
+    while waiting:
+        standings = runtime.database.read(partial(notices.standings, notices=waiting))
+        told: list[NoticeRow] = []
+        try:
+            for notice in waiting:
+                if standing := standings.get(notice.record_id):
+                    _tell(runtime, notice, standing)
+                told.append(notice)
+        except Exception as error:
+            raise NotTold(notice, error) from error
+        finally:
+            settle = partial(notices.settle, told=told, as_they_stood=standings)
+            waiting = runtime.database.run(settle)[0] if told else []
+
+
+def _tell(runtime: Runtime, notice: NoticeRow, standing: Standing) -> None:
+    app, record = runtime.app, standing.record
+    task = runtime.tasks.get(record.task) if record.is_task else None
+    backend, state = (task or app).backend, STATES.get(record.outcome)
+    if state is None or isinstance(backend, DisabledBackend):
+        return
+    if standing.is_put_back:
+        if backend.get_task_meta(record.id, cache=False)["status"] in states.PROPAGATE_STATES:
+            apps.forget_result(backend, record.id)
+        return
+    result, call = notices.result_of(notice, record), stored.message(runtime.database.read, record.message)
+    if (
+        _is_ignored(task, call, state)
+        or (state == states.SUCCESS and result is None)
+        or _stays(backend, notice, standing)
+    ):
+        return
+    try:
+        value, traceback = value_of(runtime, record, result)
+    except NotFound as error:  # an error is better than a wait without end
+        state, value, traceback = states.FAILURE, TaskError(f"It succeeded. {error}"), None
+    request = Request(id=record.id, task=record.task, reply_to=replies.prepare(backend, call))
+    backend.store_result(record.id, value, state, traceback, request=request)
+
+
+def _is_ignored(task: Any, call: dict[str, Any], state: str) -> bool:
+    options = call.get("task_options", {}) | call.get("options", {})
+    ignored = options.get("ignore_result", task and task.ignore_result)
+    return bool(ignored) and not (state != states.SUCCESS and task and task.store_errors_even_if_ignored)
+
+
+def _stays(backend: Any, notice: NoticeRow, standing: Standing) -> bool:
+    """Whether the backend has a state that is right, or that says more than the store could."""
+    if replies.only_replies(backend):  # so it cannot be asked
+        return bool(notice.own_state)
+    record, has = standing.record, backend.get_task_meta(standing.record.id, cache=False)["status"]
+    if has == states.SUCCESS or (notice.own_state and has not in _UNFINISHED):
+        return True
+    # The same state may stand for an earlier ending, or for the backend's own error in place of the task's.
+    return has == STATES[record.outcome] and not (standing.ended_before or record.failure)
+
+
+def value_of(runtime: Runtime, record: RecordRow, result: str | None) -> tuple[Any, str | None]:
+    """The result or the error, and the traceback. Raises NotFound if the result cannot be had."""
+    if record.outcome == Outcome.SUCCEEDED:
+        return stored.result(runtime.database.read, runtime.app, result), None
+    if STATES[record.outcome] == states.REVOKED:
+        return TaskRevokedError(record.reason or record.outcome), None
+    if record.canvas or record.failure:
+        cause = runtime.database.read(partial(stored.cause, record=record)) if record.canvas else record
+        return stored.exception(runtime.app, cause), stored.traceback(cause)
+    return TaskError(record.reason or record.outcome), None
