@@ -34,7 +34,7 @@ class ReportKind(enum.StrEnum):
     REPLACED = "replaced"  # by a canvas, whose plan is the next message
     HANDED_ON = "handed_on"  # Celery carries the next attempt
     DIED = "died"
-    NOT_STARTED = "not_started"  # the gate could not reach the store, or could not tell whether it had
+    NOT_STARTED = "not_started"  # as when the gate could not reach the store, or could not tell whether it had
     REFUSED = "refused"  # the worker does not know the task, or cannot read the message
 
 
@@ -139,7 +139,7 @@ def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None
             return ending
         outbox.queue(work, firing, tx.now + report.delay * 2 ** (firing.refusals - 1))
     elif report.kind == ReportKind.NOT_STARTED:
-        outbox.queue(work, firing, tx.now + SECOND)
+        outbox.queue(work, firing, tx.now + (report.delay or SECOND))
     elif report.kind == ReportKind.LET_GO:
         outbox.remove(work, firing)
     elif report.kind == ReportKind.HANDED_ON:

@@ -9,7 +9,6 @@ from typing import Any
 from celery import signals
 
 from beatstore.model.errors import InvalidTrigger
-from beatstore.model.text import error_text
 from celery_chains.client import eager, plugins
 from celery_chains.core import context
 from celery_chains.core.messages import ONLY_OURS
@@ -41,15 +40,11 @@ def _on_failure(task_id: str, einfo: Any = None, **_: Any) -> None:
 def _on_postrun(task: Any, task_id: str, state: str | None = None, retval: Any = None, **_: Any) -> None:
     firing = context.active.get()
     if firing is not None and firing.id == task_id and firing._on_end is not None:
-        if (error := sys.exception()) and _is_from_backend(error):  # Celery sends this signal from a `finally`
-            firing._backend_error = error_text(error)
+        if error := sys.exception():  # Celery sends this signal from a `finally`
+            firing._on_error(error)
         firing._on_end(state, retval)
     elif task.request.is_eager and task.app.conf.task_always_eager:
         eager.follow_links(task, state, retval)
-
-
-def _is_from_backend(error: BaseException) -> bool:
-    return any(frame.f_code.co_name == "store_result" for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _on_internal_error(task_id: str, exception: BaseException, **_: Any) -> None:

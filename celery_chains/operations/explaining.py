@@ -203,6 +203,7 @@ class _Explainer:
         return tx.get(FiringRow, id) or tx.get(BatchRow, id) or next(iter(related.unfinished(tx, id, 1)), None)
 
     def firing(self, row: FiringRow, subject: str) -> None:
+        why = self.operator.error(row.reason, row.task) or ""
         if row.state == FiringState.RUNNING:
             node = self.tx.get(NodeRow, row.node or "")
             since = self.at(row.claimed_at or row.started_at or self.tx.now)
@@ -229,12 +230,13 @@ class _Explainer:
                 self.say(f"No worker has had one of them since {self.at(row.claimed_at or 0)}.", UNHEARD_OF)
         elif row.refusals and (row.send_at or 0) > self.tx.now:
             self.say(
-                f"{subject} was turned away by a worker, and is sent again at {self.at(row.send_at or 0)}. "
-                f"{self.operator.error(row.reason, row.task) or ''}".strip(),
+                f"{subject} was turned away by a worker, and is sent again at {self.at(row.send_at or 0)}. {why}",
                 "Mend the cause, and restart the workers.",
             )
         elif row.attempt > 1 and (row.send_at or 0) > self.tx.now:
-            self.say(f"{subject} waits for attempt {row.attempt}, due at {self.at(row.send_at or 0)}.")
+            self.say(f"{subject} waits for attempt {row.attempt}, due at {self.at(row.send_at or 0)}. {why}".strip())
+        elif why and row.tracked and (row.send_at or 0) > self.tx.now:
+            self.say(f"{subject} is sent again at {self.at(row.send_at or 0)}. {why}")
         else:
             self.say(f"{subject} is in the store, and the broker does not have it yet.")
             if (

@@ -28,6 +28,7 @@ from celery_chains.core.context import Context
 from celery_chains.core.events import log
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.worker import errbacks, rerunning
+from celery_chains.worker.backend_errors import BackendError
 from celery_chains.worker.deliveries import Delivery, step_failure
 from celery_chains.worker.limiting import Limiting
 from celery_chains.worker.progress import Progress
@@ -59,6 +60,8 @@ class Attempt:
         self.id: str = request["id"]
         self.context = Context(self.id, task.name, args=tuple(request["args"]), kwargs=request["kwargs"])
         self.context._on_end, self.context._why_stop = self.on_end, self.why_stop
+        self.backend_error = BackendError(delivery, request)
+        self.context._on_error = self.backend_error.note
         self.progress = self.new_progress()
         self.context._store = TaskScope(self.runtime)
         self.next_attempt = RetryOrReplace(self.runtime, delivery, request)
@@ -235,11 +238,15 @@ class Attempt:
         if state != states.SUCCESS and self.spool.has(self.delivery.token, ReportKind.REVOKED):
             self._superseded = True
             return  # the failure is only the signal that terminated it
+        if self.backend_error.can_wait:
+            self.record(self.backend_error.put_back(self.runtime.settings.resend_after))
+            self._reported = True
+            return
         next_attempt.on_end(state, value, self.task.acks_late)
         if next_attempt.kind is None:
             ending = endings.ending_of(state, value, self.context._traceback)
-            if self.context._backend_error:
-                ending.silent, ending.in_doubt = ending.silent or self.would_show_backends_error(), True
+            ending.silent |= self.backend_error.is_handled
+            ending.in_doubt |= self.backend_error.text is not None
             return self.end(ending)
         if state == states.SUCCESS and next_attempt.kind == ReportKind.RETRY and not self.task.ignore_result:
             with contextlib.suppress(Exception):  # after retry(throw=False): Celery never stores over a success
@@ -248,19 +255,9 @@ class Attempt:
         why = f"Attempt {next_attempt.attempt} gave way to another: {cause}"
         self._report(Ending(Outcome.CANCELLED, why), next_attempt.kind, next_attempt.message, next_attempt.delay)
 
-    def would_show_backends_error(self) -> bool:
-        """Whether Celery would give an error of the result backend as the task's, and the store can say better.
-
-        A chord of Celery's is left to hear of that error, or it would wait for ever.
-        """
-        return bool(self.context._backend_error and self._needs_report and not self.request.get("chord"))
-
     def has_failed(self) -> bool:
-        return not self.next_attempt.kind and self._final_state is not None and self._final_state[0] != states.SUCCESS
-
-    @property
-    def _needs_report(self) -> bool:
-        return bool(self.firing or self._unadopted or self._unclaimed)
+        ended = self._final_state and self._final_state[0] != states.SUCCESS
+        return bool(ended and not (self.next_attempt.kind or self.backend_error.can_wait))
 
     def would_mislead(self) -> bool:
         """Whether the event that Celery is about to send is wrong. Flower would keep it over the true last one."""
@@ -284,7 +281,7 @@ class Attempt:
             self.record(step_failure(self.delivery, self.delivery.step_of, ending))
 
     def _report(self, ending: Ending, kind: ReportKind, message: str | None = None, delay: int = 0) -> None:
-        if self._needs_report:
+        if self.firing or self._unadopted or self._unclaimed:
             if self._unadopted:
                 self._unadopted.age = int((time.monotonic() - self._began) * SECOND)
             ending = endings.with_payload(ending, self.context.payload)

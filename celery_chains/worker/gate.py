@@ -98,19 +98,19 @@ def _past_backends_errors(attempt: Attempt, trace: Callable[..., Any]) -> Any:
     """Run the task. If the result backend misses its state, the store speaks for it in place of Celery."""
     try:
         traced = trace(attempt.id, attempt.request["args"], attempt.request["kwargs"], attempt.request)
-        if not attempt.would_show_backends_error():
+        if not attempt.backend_error.is_handled:
             return traced
     except (Exception, _NotAFailure):
-        if not attempt.would_show_backends_error():
+        if not attempt.backend_error.is_handled:
             raise
-    error = attempt.context._backend_error
+    error = attempt.backend_error.text
     log(logging.WARNING, f"The result backend missed a state of {attempt.task.name}[{attempt.id}]: {error}")
     return tasks.traced_as_ignored()
 
 
 def _on_internal_error(task_id: str, **_: Any) -> None:
     attempt = _running.get()
-    if attempt and attempt.id == task_id and attempt.would_show_backends_error() and not attempt.has_failed():
+    if attempt and attempt.id == task_id and attempt.backend_error.is_handled and not attempt.has_failed():
         raise _NotAFailure
 
 

@@ -144,6 +144,16 @@ def test_a_retry_that_the_backend_missed_is_no_failure(shop, refusing):
     assert (shop.app.AsyncResult(job.id).result, shop.names) == (1, ["flaky"] * 2)
 
 
+def test_a_job_whose_start_the_backend_cannot_track_waits_for_it(shop, refusing):
+    tracked = shop.task("tracked", track_started=True)
+    sim, chains = shop.start()
+    job = chains.enqueue(tracked.s().on_error(shop.bad.si()))
+    refusing.times = 10
+    sim.advance(600)
+    assert (job.wait(0).attempts, shop.starts("tracked"), shop.names) == (1, [150], ["tracked"])
+    assert state(shop, job) == "SUCCESS"
+
+
 @pytest.mark.parametrize("canvas", [False, True])
 def test_a_missed_result_comes_although_history_does_not_keep_it(shop, refusing, canvas):
     sim, chains = shop.start()

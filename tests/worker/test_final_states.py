@@ -95,6 +95,22 @@ def test_a_backend_that_was_down_gets_the_results_and_errors_that_it_missed():
             shop.shows(rejected, "FAILURE")
 
 
+def test_a_job_waits_for_a_backend_that_must_track_its_start():
+    with Redis() as backend:
+        settings = QUICK | impatient_backend(backend) | {"task_track_started": True, "chains_resend_after": 20}
+        with new_shop("sqlite", "rabbitmq", settings | {"chains_lost_after": 4}) as shop:
+            worker = shop.open()
+            backend.kill()
+            job = shop.enqueue("return")
+            waiting = wait_until(lambda: (row := shop.firing(job)) and row.reason and row)
+            shop.outlast(worker, 2)
+            assert shop.firing(job).send_at == waiting.send_at  # comparing its attempts does not put it off again
+            show = shop.celery("chains", "show", job.id)
+            assert (show.wait(), ". It waits for the result backend" in " ".join(show.logs().split())) == (0, True)
+            backend.start()
+            assert (shop.ended(job, "succeeded").attempts, len(shop.runs(job))) == (1, 1)
+
+
 def test_a_backend_that_is_silent_holds_up_no_other_duty():
     with new_result_backend() as backend, Relay(backend["result_backend"]) as relay:
         settings = QUICK | backend | {"result_backend": relay.url}
