@@ -99,5 +99,8 @@ def settle(tx: Tx, told: Sequence[NoticeRow], as_they_stood: dict[str, Standing]
     return changed
 
 
-def put_off(tx: Tx, id: str, delay: int) -> None:
-    tx.execute("UPDATE {notices} SET due_at = :at WHERE id = :id", id=id, at=tx.now + delay)
+def give_back(tx: Tx, taken: Sequence[NoticeRow], refused: NoticeRow, longest: int) -> None:
+    """After the backend has refused one. That waits as long again as it has so far, in case the fault is its own."""
+    change = "UPDATE {notices} SET due_at = :at WHERE id IN :ids"
+    tx.execute(change, ids=[notice.id for notice in taken], at=tx.now)
+    tx.execute(change, ids=[refused.id], at=tx.now + min(max(tx.now - refused.stored_at, SECOND), longest))

@@ -75,15 +75,15 @@ def _tell(runtime: Runtime, notice: NoticeRow, standing: Standing) -> None:
     backend, state = (task or app).backend, STATES.get(record.outcome)
     if state is None or isinstance(backend, DisabledBackend):
         return
+    result, call = notices.result_of(notice, record), stored.message(runtime.database.read, record.message)
     if standing.is_put_back:
-        if backend.get_task_meta(record.id, cache=False)["status"] in states.PROPAGATE_STATES:
+        if _state_in(backend, record.id, call) in states.PROPAGATE_STATES:
             apps.forget_result(backend, record.id)
         return
-    result, call = notices.result_of(notice, record), stored.message(runtime.database.read, record.message)
     if (
         _is_ignored(task, call, state)
         or (state == states.SUCCESS and result is None)
-        or _stays(backend, notice, standing)
+        or _stays(_state_in(backend, record.id, call), notice, standing)
     ):
         return
     try:
@@ -91,7 +91,22 @@ def _tell(runtime: Runtime, notice: NoticeRow, standing: Standing) -> None:
     except NotFound as error:  # an error is better than a wait without end
         state, value, traceback = states.FAILURE, TaskError(f"It succeeded. {error}"), None
     request = Request(id=record.id, task=record.task, reply_to=replies.prepare(backend, call))
-    backend.store_result(record.id, value, state, traceback, request=request)
+    store = partial(backend.store_result, record.id, request=request)
+    try:
+        store(value, state, traceback)
+    except Exception:
+        store(None, states.PENDING)  # which raises if the backend is down, and the value is not to blame
+        try:
+            store(value, state, traceback)
+        except Exception as error:
+            why = f"It ended as {record.outcome}, and the result backend refuses the value: {error_text(error)}"
+            store(TaskError(why), states.FAILURE)
+
+
+def _state_in(backend: Any, id: str, call: dict[str, Any]) -> str:
+    if replies.only_replies(backend):  # so only the thread that called can ask
+        return str(backend.get_state(id) if call.get("reply_to") == backend.oid else states.PENDING)
+    return str(backend.get_task_meta(id, cache=False)["status"])
 
 
 def _is_ignored(task: Any, call: dict[str, Any], state: str) -> bool:
@@ -100,11 +115,9 @@ def _is_ignored(task: Any, call: dict[str, Any], state: str) -> bool:
     return bool(ignored) and not (state != states.SUCCESS and task and task.store_errors_even_if_ignored)
 
 
-def _stays(backend: Any, notice: NoticeRow, standing: Standing) -> bool:
-    """Whether the backend has a state that is right, or that says more than the store could."""
-    if replies.only_replies(backend):  # so it cannot be asked
-        return bool(notice.own_state)
-    record, has = standing.record, backend.get_task_meta(standing.record.id, cache=False)["status"]
+def _stays(has: str, notice: NoticeRow, standing: Standing) -> bool:
+    """Whether the state that the backend has is right, or says more than the store could."""
+    record = standing.record
     if has == states.SUCCESS or (notice.own_state and has not in _UNFINISHED):
         return True
     # The same state may stand for an earlier ending, or for the backend's own error in place of the task's.

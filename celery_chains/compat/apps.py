@@ -30,7 +30,7 @@ def as_current(app: Any) -> Iterator[None]:
 
 
 def intercept(owner: Any, method: str, by: Callable[..., Any]) -> None:
-    """Send one app's or task's calls of a method to `by(usual, ...)`. A second call changes nothing."""
+    """Send one object's calls of a method to `by(usual, ...)`. A second call changes nothing."""
 
     def of_its_class(*args: Any, **options: Any) -> Any:
         return getattr(type(owner), method)(owner, *args, **options)  # looked up late, since tracing tools patch it
@@ -53,7 +53,8 @@ def publish_receivers(task: str, but: Container[str]) -> list[Callable[..., Any]
 
 def forget_result(backend: Any, id: str) -> None:
     """Celery's `forget` leaves the copy that this process kept when it read the state, which a `get()` would take."""
-    backend.forget(id)
+    with contextlib.suppress(NotImplementedError):  # from `rpc://` before Celery 5.7, once its cache is cleared
+        backend.forget(id)
     if kept := backend._pending_messages.pop(id, None):
         backend._pending_messages.total -= len(kept)
 

@@ -28,8 +28,8 @@ LIBRARIES = {
             "celery._state": "_tls.current_app _set_current_app",
             "celery.app.task": "Task.__trace__ Task._get_exec_options Task.on_replace Task.replace Task.start_strategy "
             "Task.Request Task.Strategy Task.signature_from_request",
-            "celery.app.trace": "TraceInfo build_tracer trace_ok_t",
-            "celery.backends.base": "Backend.on_task_call Backend.store_result",
+            "celery.app.trace": "TraceInfo.handle_failure build_tracer trace_ok_t",
+            "celery.backends.base": "Backend.on_task_call",
             "celery.bootsteps": "Blueprint().on_stopped",
             "celery.canvas": "Signature._type",
             "celery.concurrency.base": "BasePool.terminate_job",
@@ -38,7 +38,8 @@ LIBRARIES = {
             "celery.utils.dispatch": "Signal._live_receivers",
             "celery.worker.request": "Request._already_revoked Request._already_cancelled Request.on_success "
             "Request.request_dict Request.worker_pid",
-            "celery.worker.consumer": "Consumer.update_strategies Consumer.create_task_handler",
+            "celery.worker.consumer": "Consumer.update_strategies Consumer.create_task_handler "
+            "Consumer.on_unknown_task",
             "celery.worker.state": "requests reserved_requests active_requests revoked should_terminate task_ready "
             "should_stop all_total_count",
         },

@@ -83,6 +83,13 @@ def new_tracer(task: Any, app: Any, hostname: str) -> Any:
     return trace.build_tracer(task.name, task, app=app, hostname=hostname)
 
 
+def handle_failure(task: Any, request: Any, error: BaseException, with_backend: bool) -> None:
+    """What a tracer does once its task has raised: hooks and a log line, and with the backend a state and errbacks."""
+    trace.TraceInfo(states.FAILURE, error).handle_failure(
+        task, request, store_errors=with_backend, call_errbacks=with_backend
+    )
+
+
 def traced_as_ignored() -> Any:
     """What a tracer returns for a task that raised `Ignore`. The worker acknowledges it, and records nothing."""
     try:

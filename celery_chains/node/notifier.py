@@ -46,7 +46,7 @@ class Notifier:
         )
         try:
             result_backend.tell(self.runtime, taken)
-        except result_backend.NotTold as error:  # it goes behind the others, in case the fault is its own
-            self.dispatcher.run(partial(notices.put_off, id=error.notice.id, delay=self._pause))
+        except result_backend.NotTold as error:
+            self.dispatcher.run(partial(notices.give_back, taken=taken, refused=error.notice, longest=self._pause))
             raise
         return len(taken) == result_backend.STEP

@@ -255,9 +255,14 @@ class Attempt:
         why = f"Attempt {next_attempt.attempt} gave way to another: {cause}"
         self._report(Ending(Outcome.CANCELLED, why), next_attempt.kind, next_attempt.message, next_attempt.delay)
 
-    def has_failed(self) -> bool:
-        ended = self._final_state and self._final_state[0] != states.SUCCESS
-        return bool(ended and not (self.next_attempt.kind or self.backend_error.can_wait))
+    def after_backend_error(self) -> None:
+        log(
+            logging.WARNING,
+            f"The result backend missed a state of {self.task.name}[{self.id}]: {self.backend_error.text}",
+        )
+        state, value = self._final_state or (states.RETRY, Exception())
+        if state == states.FAILURE and not (self.next_attempt.kind or self.backend_error.can_wait):
+            self.backend_error.fail(self.task, value)
 
     def would_mislead(self) -> bool:
         """Whether the event that Celery is about to send is wrong. Flower would keep it over the true last one."""

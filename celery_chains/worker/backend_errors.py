@@ -1,14 +1,26 @@
 """When the result backend refuses a task's state, Celery takes that error for the task's own."""
 
+import contextlib
+import logging
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
+
+from celery.app.task import Context as Request
 
 from beatstore.engine.completions import Report
 from beatstore.model import micros
 from beatstore.model.text import error_text
+from celery_chains.compat import tasks
+from celery_chains.core.events import log
+from celery_chains.worker import errbacks
 from celery_chains.worker.deliveries import Delivery
+
+
+def _calls(error: BaseException) -> list[str]:
+    """The functions that it has come through, below the one that has it now."""
+    return [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
 
 
 class BackendError:
@@ -25,16 +37,37 @@ class BackendError:
 
     def note(self, error: BaseException) -> None:
         """`error` is on its way out of Celery's tracer, where its traceback begins."""
-        calls = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-        header = self._delivery.header
+        calls, header = _calls(error), self._delivery.header
         if "store_result" in calls:
             self.text = error_text(error)
             # A chord of Celery's must hear of the error, or it would wait for ever.
             self.is_handled = bool(header or self._delivery.plain) and not self._request.get("chord")
             self.can_wait = self.is_handled and calls[0] == "store_result" and bool(header and not header.follows)
 
+    def fail(self, task: Any, own_error: BaseException) -> None:
+        """Do what Celery broke off when it could not store the task's error, with the backend or else without."""
+        request = Request(dict(self._request))
+        with _only_logging(task):
+            try:
+                return tasks.handle_failure(task, request, own_error, with_backend=True)
+            except Exception as error:
+                if "store_result" not in _calls(error):
+                    raise
+            for errback in request.errbacks or ():
+                with _only_logging(task):
+                    errbacks.call_without_backend(task.app.signature(errback), request, own_error)
+            tasks.handle_failure(task, request, own_error, with_backend=False)
+
     def put_back(self, resend_after: timedelta) -> Report:
         why = f"It waits for the result backend, which track_started needs. {self.text}"
         report = self._delivery.put_back(self._request["id"], why)
         report.delay = micros(resend_after / 4)
         return report
+
+
+@contextlib.contextmanager
+def _only_logging(task: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log(logging.ERROR, f"A failure handler of {task.name} met {error_text(error)}")

@@ -9,7 +9,7 @@ from beatstore.model.errors import ChainsError, StoreUnavailable
 from beatstore.model.text import one_line
 from celery_chains.broker.consumers import REPORTS
 from celery_chains.client import declared
-from celery_chains.compat import check, workers
+from celery_chains.compat import apps, check, workers
 from celery_chains.core.runtime import runtime_of
 from celery_chains.worker.receiving import Receiver
 from celery_chains.worker.worker_node import WorkerNode
@@ -38,6 +38,7 @@ class ChainsStep(bootsteps.StartStopStep):
     def start(self, worker: Any) -> None:
         workers.keep_to_own_queues(worker.app)
         workers.before_strategies(worker.consumer, self.receiver.install)
+        apps.intercept(worker.consumer, "on_unknown_task", self.receiver.before_unknown)
         self.node.start()
 
     def info(self, worker: Any) -> Any:

@@ -6,7 +6,6 @@ over the state of the real run.
 
 import contextlib
 import contextvars
-import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +20,6 @@ from celery_chains.broker.header import DELIVERY, HEADER
 from celery_chains.client import hooks
 from celery_chains.compat import apps, task_locks, tasks, workers
 from celery_chains.core import context
-from celery_chains.core.events import log
 from celery_chains.core.messages import OUR_FIELDS
 from celery_chains.core.runtime import Runtime, runtime_of, runtimes
 from celery_chains.node.dispatcher import Dispatcher
@@ -37,8 +35,8 @@ _running: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("celer
 per_process: dict[tuple[str, int], tuple[Dispatcher, Spool, Markers]] = {}
 
 
-class _NotAFailure(BaseException):
-    """Takes a task out of Celery's tracer, which would now store a failure and call its errbacks."""
+class _BackendMissed(BaseException):
+    """Takes a task out of Celery's tracer, which would now fail it with the result backend's error."""
 
 
 class Gate:
@@ -74,12 +72,16 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
             attempt.end(early_ending)
             _leave_chord(attempt, str(early_ending.reason))
             return tasks.traced_as_ignored()
+        request = attempt.request
         with task_locks.not_asked(retries_of=attempt.id if attempt.delivery.header else ""):
-            traced = _past_backends_errors(attempt, trace)
+            traced = trace(attempt.id, request["args"], request["kwargs"], request)
         if traced.info is None:  # Celery's own deduplication returns without a signal
             attempt.on_end(states.SUCCESS, traced.retval)
         attempt.conclude()
         return tasks.traced_as_ignored() if attempt.would_mislead() else traced
+    except _BackendMissed:
+        attempt.after_backend_error()
+        return tasks.traced_as_ignored()
     except BaseException as error:
         if type(error).__name__ != "GreenletExit":
             raise
@@ -94,24 +96,9 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
         del attempt.context  # they refer to each other, and the task's values should go now, not at a collection
 
 
-def _past_backends_errors(attempt: Attempt, trace: Callable[..., Any]) -> Any:
-    """Run the task. If the result backend misses its state, the store speaks for it in place of Celery."""
-    try:
-        traced = trace(attempt.id, attempt.request["args"], attempt.request["kwargs"], attempt.request)
-        if not attempt.backend_error.is_handled:
-            return traced
-    except (Exception, _NotAFailure):
-        if not attempt.backend_error.is_handled:
-            raise
-    error = attempt.backend_error.text
-    log(logging.WARNING, f"The result backend missed a state of {attempt.task.name}[{attempt.id}]: {error}")
-    return tasks.traced_as_ignored()
-
-
 def _on_internal_error(task_id: str, **_: Any) -> None:
-    attempt = _running.get()
-    if attempt and attempt.id == task_id and attempt.backend_error.is_handled and not attempt.has_failed():
-        raise _NotAFailure
+    if (attempt := _running.get()) and attempt.id == task_id and attempt.backend_error.is_handled:
+        raise _BackendMissed
 
 
 def _leave_chord(attempt: Attempt, reason: str) -> None:

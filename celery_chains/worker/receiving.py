@@ -254,8 +254,18 @@ class Receiver:
             )
             self.report(delivery, sender, vars(request), ReportKind.REVOKED, Ending(Outcome.CANCELLED, reason))
 
+    def before_unknown(self, usual: Callable[..., None], body: Any, message: Any, error: Exception) -> None:
+        """Celery would store a failure, although the store tries again and another worker may know the task."""
+        header, consumer = FiringHeader.from_json((message.headers or {}).get(HEADER)), self.node.worker.consumer
+        if header is None or header.follows:
+            return usual(body, message, error)
+        copies.unmask(message.headers)
+        id, name = _id_of(message), message.headers["task"]
+        log(logging.ERROR, f"Received {name}[{id}], an unregistered task. Import it in the workers of its queue.")
+        message.reject_log_error(logging.getLogger("celery_chains"), consumer.connection_errors)
+        signals.task_unknown.send(sender=consumer, message=message, exc=error, name=name, id=id)
+
     def on_unknown(self, message: Any, name: str, **_: Any) -> None:
-        copies.unmask(message.headers or {})
         self.refuse(message, deliveries.unknown_task(name))
 
     def refuse(self, message: Any, reason: str) -> None:

@@ -110,27 +110,55 @@ def test_a_job_that_dies_while_it_shows_its_progress_has_failed(shop):
     assert state(shop, job) == "FAILURE"
 
 
-@pytest.mark.parametrize("refusals", [1, 2, math.inf])
+@pytest.mark.parametrize("refusals", [1, 2, 3, math.inf])
 def test_a_result_that_the_backend_missed_comes_later_and_is_no_failure(shop, refusing, refusals):
     sim, chains = shop.start()
     job = chains.enqueue(shop.ok.s().on_error(shop.bad.si()))
     refusing.times = refusals
     sim._run_until(sim._now, with_scheduler=True)
-    assert state(shop, job) == ("SUCCESS" if refusals == 1 else "PENDING")
+    assert state(shop, job) == ("SUCCESS" if refusals < 3 else "PENDING")
     refusing.times = 0
     sim.advance()
     assert (shop.app.AsyncResult(job.id).result, shop.names, notices(shop)) == ("ok", ["ok"], 0)
 
 
-@pytest.mark.filterwarnings("ignore:Exception raised outside body")
-def test_an_error_of_the_backend_does_not_stand_for_the_tasks_own(shop, refusing):
+@pytest.mark.parametrize("refusals", [1, math.inf])
+def test_an_error_of_the_backend_does_not_stand_for_the_tasks_own(shop, refusing, refusals):
+    heard = []
+    bad = shop.task("hooked", raises=OSError("disk full"), on_failure=lambda task, error, *_: heard.append(repr(error)))
+
+    @shop.app.task(shared=False)
+    def inline(request, error, traceback):
+        heard.append(repr(error))
+
     sim, chains = shop.start()
-    job = chains.enqueue(shop.bad.s().on_error(shop.ok.si()))
-    refusing.times = 1
+    job = chains.enqueue(bad.s().on_error(shop.ok.si()).on_error(inline.s()))
+    refusing.times = refusals
+    sim._run_until(sim._now, with_scheduler=True)
+    refusing.times = 0
     sim.advance()
     stored = shop.app.AsyncResult(job.id)
     assert (repr(stored.result), "disk full" in stored.traceback) == ("OSError('disk full')", True)
-    assert shop.names == ["bad", "ok"]
+    assert (shop.names, heard) == (["hooked", "ok"], ["OSError('disk full')"] * 2)
+
+
+def test_a_failure_handler_that_raises_after_an_error_of_the_backend_is_not_called_again(shop, refusing):
+    bad = shop.task("hooked", raises=OSError("disk full"), on_failure=lambda *_: 1 / 0)
+    sim, chains = shop.start()
+    chains.enqueue(bad.s().on_error(shop.ok.si()))
+    refusing.times = 1
+    sim.advance()
+    assert shop.names == ["hooked", "ok"]
+
+
+def test_a_result_that_the_backend_will_never_take_is_an_error_that_says_so(shop, monkeypatch):
+    sim, chains = shop.start()
+    job, usual = chains.enqueue(shop.task("large", lambda task: "x" * 5000)), CacheBackend.set
+    monkeypatch.setattr(CacheBackend, "set", lambda *args: 1 / 0 if len(args[2]) > 5000 else usual(*args))
+    sim.advance()
+    with pytest.raises(TaskError, match="It ended as succeeded, and the result backend refuses the value: Zero"):
+        shop.app.AsyncResult(job.id).get(0.1)
+    assert notices(shop) == 0
 
 
 def test_a_retry_that_the_backend_missed_is_no_failure(shop, refusing):
@@ -298,9 +326,7 @@ def test_an_ending_that_the_backend_never_takes_stops_no_other_and_is_pruned(sho
     other.cancel()
     with pytest.raises(Exception, match=f"could not be told what became of {refused.id}: Zero"):
         Notifier(sim._beat).notify_some()
-    assert not Notifier(sim._beat).notify_some()
-    assert state(shop, other) == "PENDING"  # it is still leased
-    sim.advance(30)
+    sim.advance()
     assert (state(shop, other), notices(shop)) == ("REVOKED", 1)
     monkeypatch.setattr(Notifier, "notify_some", lambda _: False)
     sim.advance(3600)

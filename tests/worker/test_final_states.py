@@ -79,11 +79,13 @@ def test_a_backend_that_was_down_gets_the_results_and_errors_that_it_missed():
             call, enqueue = shop.call, shop.chains.enqueue
             good = [enqueue(call("return")), enqueue(call("retry", "return")), enqueue(call("return", task="late"))]
             canvas = enqueue(chain(call("return"), shop.module.add.si(1, 2)))
-            bad, slow = enqueue(call("raise")), enqueue(call("hold", time_limit=1))
+            errbacks = [call("return", "first").set(immutable=True), call("return", "second").set(immutable=True)]
+            bad, slow = enqueue(call("raise", link_error=errbacks)), enqueue(call("hold", time_limit=1))
             rejected = enqueue(call("reject"))
             outcomes = [job.wait(TIMEOUT).outcome for job in (*good, canvas, bad, slow, rejected)]
             assert outcomes == ["succeeded"] * 4 + ["failed"] * 3
             wait_until(lambda: shop.flower.state_of(slow) == shop.flower.state_of(rejected) == "FAILURE")
+            wait_until(lambda: len({run["id"] for run in shop.journal.entries(event="ran")}) == 9)  # the errbacks too
             backend.start()
             wait_until(lambda: notices(shop) == 0)
             results = [repr(shop.app.AsyncResult(job.id).result) for job in (*good, canvas, bad, slow)]
@@ -127,6 +129,15 @@ def test_a_backend_that_is_silent_holds_up_no_other_duty():
             assert notices(shop)
 
 
+def test_a_job_that_one_worker_does_not_know_has_not_failed():
+    with new_result_backend() as backend, new_shop("sqlite", "redis", backend) as shop:
+        shop.open()
+        job = shop.chains.enqueue("shop.of_the_next_release")
+        wait_until(lambda: (row := shop.firing(job)) and row.refusals)
+        assert shop.stored_state(job) == "PENDING"
+        assert f"shop.of_the_next_release[{job.id}], an unregistered task" in shop.first_worker.logs()
+
+
 def test_nothing_is_kept_for_an_app_that_has_no_backend():
     with new_shop("sqlite", "redis") as shop:
         shop.chains.enqueue(shop.call("return"), hold=True).cancel()
@@ -143,6 +154,15 @@ def test_by_rpc_every_ending_comes_to_the_thread_that_enqueued_although_it_was_n
         first = enqueue(call("return"))
         first.wait(TIMEOUT)
         assert shop.app.AsyncResult(first.id).get(TIMEOUT) == "done"
+        ignored, held = enqueue(call("ignore")), enqueue(add.s(1, 2) | add.s(3), hold=True)
+        child = held.then(call("return"))
+        held.cancel()
+        for job in (ignored, child):
+            with pytest.raises(TaskRevokedError):
+                shop.app.AsyncResult(job.id).get(TIMEOUT)
+        shop.chains.retry(held.id)
+        assert shop.app.AsyncResult(child.id).state != "REVOKED"
+        assert shop.app.AsyncResult(child.id).get(TIMEOUT) == "done"
 
         def from_another_thread():
             cancelled = enqueue(call("return"), hold=True)
