@@ -1,8 +1,6 @@
 """What follows the commit of an ending to which Celery itself gives no final state."""
 
-import contextlib
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from celery import states
 from celery.utils.saferepr import saferepr
@@ -13,12 +11,11 @@ from beatstore.model.cluster_rows import NoticeRow
 from beatstore.model.errors import ChainsError, NotFound
 from beatstore.model.events import Event, EventKind
 from beatstore.model.rows import RecordRow
-from beatstore.model.text import error_text
 from celery_chains.broker import result_backend
 from celery_chains.broker.publisher import Publisher
 from celery_chains.compat import task_locks
 from celery_chains.core import stored
-from celery_chains.core.events import log
+from celery_chains.core.events import only_logging
 from celery_chains.core.runtime import Runtime
 
 _EVENTS = {states.SUCCESS: "task-succeeded", states.FAILURE: "task-failed", states.REVOKED: "task-revoked"}
@@ -70,17 +67,15 @@ def show_for_client(runtime: Runtime, events: Sequence[Event]) -> None:
 
 
 def tell_backend(runtime: Runtime, left: Sequence[NoticeRow]) -> None:
-    try:
+    with only_logging("A node will tell the result backend later"):
         result_backend.tell_own(runtime, left)
-    except Exception as trouble:
-        log(logging.WARNING, f"A node will try again, after {error_text(trouble)}")
 
 
 def show(publisher: Publisher, record: RecordRow, worker: str | None) -> None:
     """Release the task's lock, and tell Flower how it ended if there is a `worker`. A failure is only logged."""
     runtime, state = publisher.runtime, result_backend.STATES[record.outcome]
     _release_lock(runtime, record)
-    with _only_logging(record):
+    with only_logging(_untold(record)):
         if worker and record.is_task and not publisher.backing_off:
             try:
                 value, traceback = result_backend.value_of(runtime, record, record.result)
@@ -98,14 +93,10 @@ def show(publisher: Publisher, record: RecordRow, worker: str | None) -> None:
 
 def _release_lock(runtime: Runtime, record: RecordRow) -> None:
     if task_locks.base_of(task := runtime.tasks.get(record.task)):
-        with _only_logging(record):
+        with only_logging(_untold(record)):
             call = stored.call(runtime.database.read, runtime.app, record.message)
             task_locks.release(task, record.id, call["args"], call["kwargs"], started=bool(record.started_at))
 
 
-@contextlib.contextmanager
-def _only_logging(record: RecordRow) -> Iterator[None]:
-    try:
-        yield
-    except Exception as trouble:
-        log(logging.WARNING, f"Celery could not be told that {record.task}[{record.id}] ended: {error_text(trouble)}")
+def _untold(record: RecordRow) -> str:
+    return f"Celery could not be told that {record.task}[{record.id}] ended"

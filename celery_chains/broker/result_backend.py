@@ -117,11 +117,9 @@ def _is_ignored(task: Any, call: dict[str, Any], state: str) -> bool:
 
 def _stays(has: str, notice: NoticeRow, standing: Standing) -> bool:
     """Whether the state that the backend has is right, or says more than the store could."""
-    record = standing.record
     if has == states.SUCCESS or (notice.own_state and has not in _UNFINISHED):
         return True
-    # The same state may stand for an earlier ending, or for the backend's own error in place of the task's.
-    return has == STATES[record.outcome] and not (standing.ended_before or record.failure)
+    return has == STATES[standing.record.outcome] and not standing.ended_before  # or it may be the earlier ending's
 
 
 def value_of(runtime: Runtime, record: RecordRow, result: str | None) -> tuple[Any, str | None]:

@@ -1,14 +1,15 @@
 """A log line and a signal for each event of a transaction, once it has committed."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from logging import ERROR, INFO, WARNING
 from typing import Any, NamedTuple
 
 from beatstore.engine.run_rows import as_run
 from beatstore.model import Outcome, instant
 from beatstore.model.events import Event, EventKind
-from beatstore.model.text import one_line
+from beatstore.model.text import error_text, one_line
 from celery_chains import signals
 from celery_chains.core import tracing
 from celery_chains.core.runs import Run
@@ -21,6 +22,14 @@ logger = logging.getLogger("celery_chains")
 
 def log(level: int, text: str) -> None:
     logger.log(level, "%s", one_line(text))
+
+
+@contextlib.contextmanager
+def only_logging(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log(WARNING, f"{what}: {error_text(error)}")
 
 
 def _trigger(row: Any) -> str:

@@ -1,9 +1,7 @@
 """When the result backend refuses a task's state, Celery takes that error for the task's own."""
 
-import contextlib
-import logging
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -13,7 +11,7 @@ from beatstore.engine.completions import Report
 from beatstore.model import micros
 from beatstore.model.text import error_text
 from celery_chains.compat import tasks
-from celery_chains.core.events import log
+from celery_chains.core.events import only_logging
 from celery_chains.worker import errbacks
 from celery_chains.worker.deliveries import Delivery
 
@@ -46,15 +44,15 @@ class BackendError:
 
     def fail(self, task: Any, own_error: BaseException) -> None:
         """Do what Celery broke off when it could not store the task's error, with the backend or else without."""
-        request = Request(dict(self._request))
-        with _only_logging(task):
+        request, trouble = Request(dict(self._request)), f"A failure handler of {task.name} broke off"
+        with only_logging(trouble):
             try:
                 return tasks.handle_failure(task, request, own_error, with_backend=True)
             except Exception as error:
                 if "store_result" not in _calls(error):
                     raise
             for errback in request.errbacks or ():
-                with _only_logging(task):
+                with only_logging(trouble):
                     errbacks.call_without_backend(task.app.signature(errback), request, own_error)
             tasks.handle_failure(task, request, own_error, with_backend=False)
 
@@ -63,11 +61,3 @@ class BackendError:
         report = self._delivery.put_back(self._request["id"], why)
         report.delay = micros(resend_after / 4)
         return report
-
-
-@contextlib.contextmanager
-def _only_logging(task: Any) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        log(logging.ERROR, f"A failure handler of {task.name} met {error_text(error)}")

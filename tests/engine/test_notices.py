@@ -9,6 +9,9 @@ from celery import chain, chord, group
 from celery.backends.cache import CacheBackend
 from celery.exceptions import Ignore, TaskError
 
+from beatstore.commands import stopping
+from beatstore.engine import history
+from beatstore.engine.notices import leave
 from celery_chains import Cancelled, Trigger, continues_after
 from celery_chains.node.errands import Errands
 from celery_chains.node.notifier import Notifier
@@ -340,6 +343,25 @@ def test_an_app_leaves_another_apps_endings_to_it(shop):
     job.cancel()
     sim.advance()
     assert (state(shop, job), notices(shop)) == ("PENDING", 1)
+
+
+def test_an_app_does_not_tell_its_own_backend_of_an_ending_that_it_made_for_another(shop):
+    sim, chains = shop.start()
+    job = chains.enqueue(shop.ok, hold=True)
+    shop.sql("UPDATE {triggers} SET app = 'other'")
+    sim._beat.run(lambda tx: stopping.cancel(tx, job.id, False))
+    assert (state(shop, job), notices(shop)) == ("PENDING", 1)
+
+
+def test_a_result_that_nobody_has_kept_is_not_stored_as_none(shop):
+    sim, chains = shop.start()
+    chains.schedule(Trigger("often", shop.ok, schedule=3600))
+    chains.fire_now("often")
+    sim.advance()
+    record = next(iter(chains.history(trigger="often")))
+    shop.app.AsyncResult(record.id).forget()
+    sim._beat.run(lambda tx: leave(tx, history.latest(tx, record.id)))  # as an attempt does that came too late
+    assert (state(shop, record), notices(shop)) == ("PENDING", 0)
 
 
 def test_an_errand_that_fails_leaves_the_next_a_new_thread():
