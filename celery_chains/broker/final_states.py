@@ -1,5 +1,7 @@
 """What follows the commit of an ending to which Celery itself gives no final state."""
 
+import logging
+import time
 from collections.abc import Sequence
 
 from celery import states
@@ -11,11 +13,12 @@ from beatstore.model.cluster_rows import NoticeRow
 from beatstore.model.errors import ChainsError, NotFound
 from beatstore.model.events import Event, EventKind
 from beatstore.model.rows import RecordRow
+from beatstore.model.text import error_text
 from celery_chains.broker import result_backend
 from celery_chains.broker.publisher import Publisher
 from celery_chains.compat import task_locks
 from celery_chains.core import stored
-from celery_chains.core.events import only_logging
+from celery_chains.core.events import log, only_logging
 from celery_chains.core.runtime import Runtime
 
 _EVENTS = {states.SUCCESS: "task-succeeded", states.FAILURE: "task-failed", states.REVOKED: "task-revoked"}
@@ -67,8 +70,14 @@ def show_for_client(runtime: Runtime, events: Sequence[Event]) -> None:
 
 
 def tell_backend(runtime: Runtime, left: Sequence[NoticeRow]) -> None:
-    with only_logging("A node will tell the result backend later"):
-        result_backend.tell_own(runtime, left)
+    """One that has kept this process waiting in vain is left to the nodes for ten times as long."""
+    if left and (began := time.monotonic()) >= runtime.backend_back_off:
+        try:
+            result_backend.tell_own(runtime, left)
+        except Exception as error:
+            log(logging.WARNING, f"A node will tell the result backend later: {error_text(error)}")
+            if (lost := time.monotonic() - began) > 1:
+                runtime.backend_back_off = began + 11 * lost
 
 
 def show(publisher: Publisher, record: RecordRow, worker: str | None) -> None:

@@ -43,7 +43,7 @@ class NotTold(ChainsError):
 
 def tell_own(runtime: Runtime, left: Sequence[NoticeRow]) -> None:
     """Work off the notices that this process has just left. If it has no backend, a node may."""
-    if left and not isinstance(runtime.app.backend, DisabledBackend):
+    if not isinstance(runtime.app.backend, DisabledBackend):
 
         def ours(tx: Tx) -> list[NoticeRow]:
             return [notice for notice in left if ownership.is_ours(tx, notice, runtime.name)]

@@ -99,7 +99,7 @@ def _set_task(
     recorder: Recorder | None,
     given: Sequence[Limit] = (),
 ) -> None:
-    reply_to = replies.address(runtime.app) if row.is_job and not row.recurring else {}
+    reply_to = replies.address(runtime.app) if recorder and row.is_job and not row.recurring else {}
     if not is_canvas(task):
         call = Call.of(task, runtime.tasks)
         call.check(row.pass_result)

@@ -156,7 +156,8 @@ def test_sentry_gets_its_check_ins(tracked):
         project.beat()
         project.journal.wait_for(4, event="check-in")
         for slug, ending in (("fine", "ok"), ("broken", "error")):
-            began, ended = project.journal.entries(event="check-in", monitor_slug=slug)
+            both = project.journal.entries(event="check-in", monitor_slug=slug)  # from two processes, in either order
+            began, ended = sorted(both, key=lambda entry: entry["status"] != "in_progress")
             assert (began["status"], ended["status"]) == ("in_progress", ending)
             assert began["check_in_id"] == ended["check_in_id"]
             assert began["monitor_config"]["schedule"] == {"type": "interval", "value": 1, "unit": "minute"}

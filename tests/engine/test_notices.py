@@ -13,6 +13,7 @@ from beatstore.commands import stopping
 from beatstore.engine import history
 from beatstore.engine.notices import leave
 from celery_chains import Cancelled, Trigger, continues_after
+from celery_chains.broker import final_states
 from celery_chains.node.errands import Errands
 from celery_chains.node.notifier import Notifier
 from tests.support.waiting import TIMEOUT
@@ -253,6 +254,19 @@ def test_a_node_takes_away_an_old_state_that_the_client_could_not(shop, refusing
     assert state(shop, child) == "REVOKED"
     shop.sim.advance()
     assert (state(shop, job), state(shop, child)) == ("SUCCESS", "PENDING")
+
+
+def test_a_client_does_not_wait_again_and_again_for_a_silent_backend(shop, monkeypatch):
+    _, chains = shop.start()
+    parents, asked = [chains.enqueue(shop.ok, hold=True) for _ in range(3)], []
+    for parent in parents:
+        parent.then(shop.ok)
+        parent.cancel()
+    monkeypatch.setattr(final_states, "time", SimpleNamespace(monotonic=lambda: 120 * len(asked)))
+    monkeypatch.setattr(shop.app.backend, "get_task_meta", lambda id, **_: asked.append(id) or 1 / 0)
+    for parent in parents:
+        chains.retry(parent.id)
+    assert len(asked) == 1
 
 
 def test_a_job_that_is_reset_loses_its_old_state(shop):

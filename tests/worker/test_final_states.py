@@ -3,11 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import redis
 from celery import chain
 from celery.exceptions import TaskRevokedError
 
 from tests.support.brokers import new_result_backend
-from tests.support.relay import Relay
 from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
 from tests.worker.support import QUICK, Flower, impatient_backend, new_shop
@@ -114,19 +114,14 @@ def test_a_job_waits_for_a_backend_that_must_track_its_start():
 
 
 def test_a_backend_that_is_silent_holds_up_no_other_duty():
-    with new_result_backend() as backend, Relay(backend["result_backend"]) as relay:
-        settings = QUICK | backend | {"result_backend": relay.url}
-        with new_shop("sqlite", "redis", settings) as shop:
-            shop.beat()
-            first, second = (shop.chains.enqueue(shop.call("return"), hold=True) for _ in range(2))
-            first.cancel()
-            wait_until(lambda: notices(shop) == 0)
-            relay.go_silent()
-            second.cancel()
-            wait_until(lambda: shop.read(lambda tx: tx.rows("SELECT 1 FROM {notices} WHERE due_at > stored_at")))
-            for _ in range(2):
-                assert shop.chains.enqueue(shop.call("return", expires=1)).wait(TIMEOUT).outcome == "cancelled"
-            assert notices(shop)
+    with Redis() as backend, new_shop("sqlite", "redis", QUICK | {"result_backend": backend.url}) as shop:
+        with redis.Redis.from_url(backend.url) as client:
+            client.client_pause(2000 * TIMEOUT)
+        shop.beat()
+        for _ in range(2):
+            assert shop.chains.enqueue(shop.call("return", expires=1)).wait(TIMEOUT).outcome == "cancelled"
+        assert notices(shop) == 2
+        backend.kill()
 
 
 def test_a_job_that_one_worker_does_not_know_has_not_failed():
