@@ -6,6 +6,8 @@ from typing import Any
 
 from celery.backends.rpc import RPCBackend
 
+from celery_chains.compat import transports
+
 
 def address(app: Any) -> dict[str, str]:
     """What to add to a job's stored message, so that its result comes to this thread. It builds no backend."""
@@ -17,18 +19,11 @@ def only_replies(backend: Any) -> bool:
     return isinstance(backend, RPCBackend)
 
 
-def queues_for(app: Any, message: Mapping[str, Any]) -> list[Any]:
-    """The caller's queue, which its sender must declare: a client that enqueues touches no broker."""
-    if "reply_to" not in message or not only_replies(app.backend):
-        return []
-    queue = copy.copy(app.backend.binding)
-    queue.name = queue.routing_key = message["reply_to"]
-    return [queue]
-
-
-def prepare(backend: Any, message: Mapping[str, Any]) -> str | None:
-    """The address for a reply about a job that may never have been sent."""
-    for queue in queues_for(backend.app, message):
-        with backend.app.producer_or_acquire() as producer:
-            producer.maybe_declare(queue, retry=True, max_retries=1)
-    return message.get("reply_to")
+def prepare(app: Any, message: Mapping[str, Any], producer: Any = None) -> str | None:
+    """The queue for a job's reply. It is declared here, since a client that enqueues touches no broker."""
+    if (name := message.get("reply_to")) and only_replies(app.backend):
+        queue = copy.copy(app.backend.binding)
+        queue.name = queue.routing_key = name
+        with app.producer_or_acquire(producer) as using:
+            transports.declare_if_allowed(using.connection, queue)
+    return name

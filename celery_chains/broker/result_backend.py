@@ -90,7 +90,7 @@ def _tell(runtime: Runtime, notice: NoticeRow, standing: Standing) -> None:
         value, traceback = value_of(runtime, record, result)
     except NotFound as error:  # an error is better than a wait without end
         state, value, traceback = states.FAILURE, TaskError(f"It succeeded. {error}"), None
-    request = Request(id=record.id, task=record.task, reply_to=replies.prepare(backend, call))
+    request = Request(id=record.id, task=record.task, reply_to=replies.prepare(app, call))
     store = partial(backend.store_result, record.id, request=request)
     try:
         store(value, state, traceback)

@@ -43,8 +43,8 @@ class _Restoring:
             headers.update(context)
         if "task" in headers and "packed" in self._message:
             options |= packing.as_published(self._message["packed"])
-        if "task" in headers and (queues := replies.queues_for(self._app, self._message)):
-            options |= {"declare": [*(options.get("declare") or ()), *queues], "reply_to": queues[0].name}
+        if "task" in headers and (queue := replies.prepare(self._app, self._message, self._producer)):
+            options["reply_to"] = queue
         return self._producer.publish(options.pop("body"), **options)
 
 

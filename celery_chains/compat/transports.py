@@ -79,6 +79,17 @@ def queue_depth(connection: Any, queue: str) -> int:
         return 0
 
 
+def declare_if_allowed(connection: Any, queue: Any) -> None:
+    """On a channel of its own, which a refusal closes. Only AMQP drops a message whose queue nobody has declared."""
+    try:
+        if connection.transport.driver_type == "amqp":
+            with connection.ensure_connection(max_retries=0).channel() as channel:
+                queue(channel).declare()
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+
+
 def counts_exactly(connection: Any) -> bool:
     """Whether `queue_depth` can be trusted. Kafka's queues always look empty, and SQS's counts are approximate."""
     return connection.transport.driver_type in ("amqp", "redis", "sql", "filesystem", "memory")

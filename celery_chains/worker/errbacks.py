@@ -1,4 +1,4 @@
-"""The arguments that Celery would pass to a canvas's `link_error`, rebuilt from the record of the first failure."""
+"""Giving a `link_error` the arguments that Celery would, where Celery itself cannot call it."""
 
 import json
 import traceback
@@ -15,6 +15,7 @@ from celery_chains.core import stored
 
 
 def first_arguments(tx: Tx, task: Any, inherited: str | None) -> list[Any]:
+    """For a canvas's, rebuilt from the record of the first failure."""
     about = json.loads(inherited or "{}")
     failed = history.latest(tx, about.get("cause", ""))
     if failed is None or not tasks.is_called_with_the_error(task):

@@ -171,3 +171,14 @@ def test_by_rpc_every_ending_comes_to_the_thread_that_enqueued_although_it_was_n
 
         with ThreadPoolExecutor() as threads:
             assert threads.submit(from_another_thread).result() == ["done", 3, 10, 6, 4, 8]
+
+
+def test_by_rpc_a_reply_queue_that_the_broker_refuses_stops_no_job():
+    with new_shop("sqlite", "rabbitmq", QUICK | {"result_backend": "rpc://", "result_expires": 120}) as shop:
+        with shop.broker.connect() as connection:
+            own = shop.app.backend.binding(connection.default_channel)
+            own.expires = 60
+            own.declare()
+        batch = shop.chains.batch([shop.call("return")] * 40)
+        shop.open()
+        assert batch.wait(TIMEOUT).succeeded == 40
