@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from beatstore.db import forking, urls, versions
+from beatstore.db import deadlines, forking, urls, versions
 from beatstore.db.dialects import dialect_named
 from beatstore.db.dialects.base import Fault
 from beatstore.db.pool import Pool
@@ -107,9 +107,13 @@ class Database:
 
     def has_room(self) -> bool:
         """Whether the server would accept one more connection."""
+        began = time.monotonic()
         try:
             self.is_read_only()  # which needs a new connection
         except StoreUnavailable:
+            # What silenced it has silenced the idle ones too, and a heartbeat has no time for a second deadline.
+            if time.monotonic() - began > deadlines.REPLY_TIMEOUT / 2:
+                self.pool.close_idle()
             return False
         return True
 

@@ -42,6 +42,28 @@ def test_work_goes_on_over_a_new_connection_when_the_open_ones_fall_silent(store
         assert paused(database) == ["reports"]
 
 
+@pytest.mark.parametrize("silent", [True, False], ids=["silent", "refused"])
+def test_a_look_for_room_gives_up_the_open_connection_only_if_it_met_silence(store, relay, monkeypatch, silent):
+    """Two deadlines in a row would let a worker be declared dead, and on a full server it needs what it has."""
+    monkeypatch.setattr(deadlines, "REPLY_TIMEOUT", 2)
+    with contextlib.closing(Database(relay.url, store.prefix)) as database:
+        database.open()
+        own, dialect = database.read(lambda tx: tx.channel), type(database.config.dialect)
+        usual, used = dialect.is_read_only, []
+
+        def is_read_only(*args):
+            if not silent:
+                raise database.pool.driver.OperationalError("too many connections")
+            relay.go_silent()
+            return usual(*args)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(dialect, "is_read_only", is_read_only)
+            assert not database.has_room()
+        database.read(lambda tx: used.append(tx.channel) or tx.value("SELECT 1"))
+        assert [channel is own for channel in used] == [not silent]
+
+
 def test_a_commit_that_gets_no_answer_is_an_outage_and_is_not_repeated(store, relay, monkeypatch):
     monkeypatch.setattr(deadlines, "REPLY_TIMEOUT", 2)
     tries = []
