@@ -6,7 +6,7 @@ Only the worker is sure of the task's own limits and of its arguments, and only 
 from collections.abc import Sequence
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import limits, outbox
+from beatstore.engine import claims, limits, outbox
 from beatstore.engine.settlement import Settlement
 from beatstore.model import SECOND
 from beatstore.model.limits import Use, ids_of, to_text
@@ -26,7 +26,9 @@ def is_settled(claimed: FiringRow, uses: Sequence[Use]) -> bool:
     return claimed.limits == to_text(uses) and claimed.holds == (Holds.PLACES if uses else None)
 
 
-def admit(tx: Tx, id: str, token: str, uses: Sequence[Use], message: str | None, is_stored: bool) -> int | None:
+def admit(
+    tx: Tx, id: str, token: str, uses: Sequence[Use], message: str | None, is_stored: bool, expires_at: int | None
+) -> int | None:
     """Returns how long the claimed attempt must wait to start, or None if it is no longer this worker's.
 
     Unless the store sent it, and so it `is_stored`, `message` is what would send it again.
@@ -48,7 +50,7 @@ def admit(tx: Tx, id: str, token: str, uses: Sequence[Use], message: str | None,
         work.limits_due |= wanted if text != firing.limits else set()  # they may have more room now
         firing.limits, firing.limits_at, firing.holds = text, None, None
         if must_wait:
-            firing.started_at = None if firing.started_at == firing.claimed_at else firing.started_at
+            claims.undo(firing, expires_at)
             firing.next_message, firing.turn = (
                 message or firing.next_message,
                 -DEFAULT_PRIORITY if firing.turn is None else firing.turn,

@@ -68,6 +68,12 @@ def claim(tx: Tx, id: str, attempt: int, by: Claimant, follows: bool = False) ->
     return FiringRow(id, **dict(zip(_CLAIMED, found[0], strict=True))) if found else None
 
 
+def undo(firing: FiringRow, expires_at: int | None) -> None:
+    """For a claim that led to no start. It cleared the time at which the message expires, which the worker knows."""
+    firing.started_at = None if firing.started_at == firing.claimed_at else firing.started_at
+    firing.expires_at = expires_at
+
+
 def is_wanted(tx: Tx, id: str, attempt: int) -> bool:
     """Whether a delivery of this attempt could still be claimed."""
     query = f"SELECT 1 FROM {{firings}} WHERE id = :id AND attempt = :attempt AND {Transition.CLAIM.sql_condition}"

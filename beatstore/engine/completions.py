@@ -55,6 +55,7 @@ class Report:
     next_message: str | None = None
     delay: int = 0
     sends: int = 0
+    expires_at: int | None = None  # of a message that is put back
     plain: PlainRun | None = None  # given if the run may never have been adopted
     unclaimed: bool = False  # it ran, and the store does not have its claim
 
@@ -139,6 +140,8 @@ def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None
             return ending
         outbox.queue(work, firing, tx.now + report.delay * 2 ** (firing.refusals - 1))
     elif report.kind == ReportKind.NOT_STARTED:
+        if not firing.queued:
+            claims.undo(firing, report.expires_at)
         outbox.queue(work, firing, tx.now + (report.delay or SECOND))
     elif report.kind == ReportKind.LET_GO:
         outbox.remove(work, firing)

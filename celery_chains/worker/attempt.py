@@ -132,7 +132,7 @@ class Attempt:
             self._unclaimed = header.follows is not None  # the store could not send that message again
             if not self._unclaimed:
                 why = "Its worker could not reach the store, and put it back."
-                self.spool.put(self.delivery.put_back(self.id, why))
+                self.spool.put(self.delivery.put_back(self.request, why))
             return self._unclaimed
         if first:
             self.request = {**self.request, "args": [*first, *self.request["args"]]}
@@ -162,7 +162,9 @@ class Attempt:
             if self.dispatcher.read(
                 lambda tx: outbox.is_all_paused(tx) and claims.is_wanted(tx, self.id, header.attempt)
             ):
-                return self.record(self.delivery.put_back(self.id, "Everything was paused, so its worker put it back."))
+                return self.record(
+                    self.delivery.put_back(self.request, "Everything was paused, so its worker put it back.")
+                )
         record = self._record_in_history()
         if record and record.outcome == Outcome.CANCELLED and not record.started_at:  # by a client, while it was queued
             final_states.show(self.dispatcher.publisher, record, self.dispatcher.worker)

@@ -58,6 +58,4 @@ class BackendError:
 
     def put_back(self, resend_after: timedelta) -> Report:
         why = f"It waits for the result backend, which track_started needs. {self.text}"
-        report = self._delivery.put_back(self._request["id"], why)
-        report.delay = micros(resend_after / 4)
-        return report
+        return self._delivery.put_back(self._request, why, micros(resend_after / 4))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from celery.canvas import StampingVisitor  # type: ignore[attr-defined]
+from celery.utils.time import maybe_make_aware
 
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
@@ -71,9 +72,14 @@ class Delivery(NamedTuple):
         attempt, sends = (self.header.attempt, self.header.sends) if self.header else (0, 0)
         return Report(kind, id, self.token, attempt, ending, sends=sends, **more)
 
-    def put_back(self, id: str, why: str) -> Report:
+    def put_back(self, request: Mapping[str, Any], why: str, delay: int = 0) -> Report:
         """The report that has the store send the attempt again. Only the reason of its ending is read."""
-        return self.report(ReportKind.NOT_STARTED, id, Ending(Outcome.NOT_EXECUTED, why))
+        ending = Ending(Outcome.NOT_EXECUTED, why)
+        return self.report(ReportKind.NOT_STARTED, request["id"], ending, delay=delay, expires_at=expiry(request))
+
+
+def expiry(request: Mapping[str, Any]) -> int | None:
+    return micros(maybe_make_aware(datetime.fromisoformat(expires))) if (expires := request.get("expires")) else None
 
 
 def of_message(

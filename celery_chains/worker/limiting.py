@@ -20,7 +20,7 @@ from celery_chains.broker.header import HEADER
 from celery_chains.client import limits
 from celery_chains.core.context import current
 from celery_chains.worker import rerunning
-from celery_chains.worker.deliveries import Delivery
+from celery_chains.worker.deliveries import Delivery, expiry
 
 _COME_BACK_AFTER = 2  # seconds
 
@@ -46,7 +46,7 @@ class Limiting:
         header = self.delivery.header
         is_stored = header is not None and header.follows is None
         message = None if is_stored else rerunning.same_again(self.task, self.request)
-        wait = admission.admit(tx, claimed.id, self.delivery.token, self.uses, message, is_stored)
+        wait = admission.admit(tx, claimed.id, self.delivery.token, self.uses, message, is_stored, expiry(self.request))
         self._start_at = time.monotonic() + (wait or 0) / SECOND
         return None if wait is None else claimed
 

@@ -224,7 +224,7 @@ class Receiver:
         except Exception as error:  # of the store or of the broker
             why = f"Its worker could not check a copy, and put it back: {error_text(error)}"
             delivery = Delivery(self.node.worker_info, new_id(), header, plain=False, step_of=None)
-            self.node.submit(delivery.put_back(id, why))
+            self.node.submit(delivery.put_back({"id": id}, why))
             return True
 
     def is_wanted(self, id: str, header: FiringHeader) -> bool:

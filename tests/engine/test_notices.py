@@ -186,6 +186,16 @@ def test_a_job_whose_start_the_backend_cannot_track_waits_for_it(shop, refusing)
     assert state(shop, job) == "SUCCESS"
 
 
+def test_a_job_that_waits_for_the_backend_has_not_started_and_still_expires(shop, refusing):
+    tracked = shop.task("tracked", track_started=True)
+    sim, chains = shop.start()
+    job = chains.enqueue(tracked.s().set(expires=40))
+    refusing.times = 3
+    sim.advance(600)
+    record = job.wait(0)
+    assert (record.reason, record.started_at, shop.names) == ("It expired before it started.", None, [])
+
+
 @pytest.mark.parametrize("canvas", [False, True])
 def test_a_missed_result_comes_although_history_does_not_keep_it(shop, refusing, canvas):
     sim, chains = shop.start()

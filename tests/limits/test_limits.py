@@ -155,6 +155,16 @@ def test_a_place_is_given_back_by_an_attempt_that_never_starts(shop, monkeypatch
         assert job.wait().outcome == ("cancelled" if how.startswith("expires") else "not_executed"), how
 
 
+def test_a_job_that_its_worker_puts_back_for_a_limit_keeps_its_time_to_expire(shop):
+    limited = shop.task("limited")
+    sim, chains = shop.start()
+    sim.takes(limited, 600)
+    first, second = (chains.enqueue(limited.s().set(expires=60)) for _ in range(2))
+    limited.limits = ONE  # which only the worker knows of
+    sim.advance(1200)
+    assert (first.wait(0).outcome, second.wait(0).reason) == ("succeeded", "It expired before it started.")
+
+
 def test_no_timer_takes_a_place_from_a_live_attempt(shop):
     slow = shop.task("slow")
     sim, chains = shop.start()

@@ -103,8 +103,9 @@ def test_a_job_waits_for_a_backend_that_must_track_its_start():
         with new_shop("sqlite", "rabbitmq", settings | {"chains_lost_after": 4}) as shop:
             worker = shop.open()
             backend.kill()
-            job = shop.enqueue("return")
+            job = shop.enqueue("return", options={"expires": 3600})
             waiting = wait_until(lambda: (row := shop.firing(job)) and row.reason and row)
+            assert (waiting.started_at, bool(waiting.expires_at)) == (None, True)
             shop.outlast(worker, 2)
             assert shop.firing(job).send_at == waiting.send_at  # comparing its attempts does not put it off again
             show = shop.celery("chains", "show", job.id)
