@@ -41,6 +41,10 @@ class ChainsStep(bootsteps.StartStopStep):
         apps.intercept(worker.consumer, "on_unknown_task", self.receiver.before_unknown)
         self.node.start()
 
+    def close(self, worker: Any) -> None:
+        """Celery calls it as any shutdown begins, while the broker's connection is still open."""
+        self.receiver.drop_stale()
+
     def info(self, worker: Any) -> Any:
         return {REPORTS: True}
 

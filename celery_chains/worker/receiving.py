@@ -227,6 +227,17 @@ class Receiver:
             self.node.submit(delivery.put_back({"id": id}, why))
             return True
 
+    def drop_stale(self) -> None:
+        """Before the broker takes back what has not started. A worker that does not report would run all of it."""
+        for request in self.node.attempts.requests():
+            header = request.delivery and request.delivery.header
+            if header and not (request.time_start or request.acknowledged or self.is_wanted(request.id, header)):
+                log(
+                    logging.INFO, f"Dropped a message of {request.type}[{request.id}]: its attempt is no longer wanted."
+                )
+                request.message.ack_log_error(logging.getLogger("celery_chains"), Exception)
+                request.acknowledged = True
+
     def is_wanted(self, id: str, header: FiringHeader) -> bool:
         """Whether the attempt can still be claimed. True if the store cannot tell, since the gate will check again."""
         if header.follows is not None or self.node.dispatcher.in_outage:  # Celery's own loop must not wait for it

@@ -1,5 +1,7 @@
 """A message that the broker has lost is sent again, and one that may have run elsewhere never is."""
 
+import signal
+
 import pytest
 
 from beatstore.engine import polling
@@ -293,6 +295,30 @@ def test_a_worker_that_stops_while_it_checks_a_copy_leaves_it_with_the_broker(ki
         assert (shop.broker.depth(), shop.runs(job)) == (1, [])
         shop.worker()
         shop.ended(job, "succeeded")
+
+
+@pytest.mark.parametrize("cold", [False, True], ids=["warm", "cold"])
+@pytest.mark.parametrize("kind", ["redis", "rabbitmq"])
+def test_a_worker_that_stops_gives_back_no_message_whose_copy_has_run(kind, cold):
+    """After a rollback, a worker that does not report would run it again."""
+    with new_shop("sqlite", kind, settings={}) as shop:
+        worker, other = shop.open(concurrency=1), shop.broker.queue("other")
+        (done, message), busy = shop.intercepted("return"), shop.started("hold")
+        wanted = shop.enqueue("return")
+        shop.send_copy(message)
+        for job in (done, wanted):
+            worker.wait_for_log(f"[{job.id}] received")
+        shop.worker(queues=[other]).wait_ready()
+        shop.send_copy(message, other)
+        assert done.wait(TIMEOUT).outcome == "succeeded"
+        worker.signal(signal.SIGQUIT if cold else signal.SIGTERM)
+        worker.wait_for_log("shutdown")
+        if not cold:
+            worker.wait_for_log(f"Dropped a message of shop.act[{done.id}]")
+            shop.release(busy)
+        worker.wait()
+        left = {message.headers["id"] for message in shop.broker.messages()}
+        assert (done.id in left, wanted.id in left) == (False, True)
 
 
 COUNTED_HOLDS = """
