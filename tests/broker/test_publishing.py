@@ -1,8 +1,6 @@
 """Many firings on their way to a real broker at once."""
 
 import math
-import os
-import signal
 import time
 from collections import Counter
 from datetime import UTC, datetime
@@ -127,12 +125,12 @@ def test_a_blocked_broker_is_sent_few_messages_in_vain():
             return len(publisher.publish(firings, send).receipts), len(sent)
 
         assert attempt() == (200, 200)
-        os.killpg(os.getpgid(server.process.pid), signal.SIGSTOP)
+        server.process.freeze()
         try:
             assert attempt() == (0, confirms.WINDOW)
             assert attempt() == (0, 0)
         finally:
-            os.killpg(os.getpgid(server.process.pid), signal.SIGCONT)
+            server.process.thaw()
         assert wait_until(lambda: attempt()[0]) == 200
         publisher.close()
 

@@ -1,7 +1,6 @@
 """The same fault with a safeguard on and off: the audit is clean with it, and reports the damage without."""
 
 import contextlib
-from signal import SIGCONT, SIGSTOP
 
 import pytest
 
@@ -44,10 +43,10 @@ def test_a_worker_that_comes_back_from_the_dead(off, damage):
     with cluster_without(off, schedulers=1, workers=2) as cluster:
         submit(cluster, [job("parent", waits=True), job("child", "parent")])
         zombie = cluster.node_of(cluster.journal.wait_for(event="start")[0])
-        zombie.signal(SIGSTOP, group=True)
+        zombie.freeze()
         # On Redis its last request for a message may still stand, and would take the next attempt's.
         wait_until(lambda: any(firing.attempt == 2 for firing in cluster.chains.running(include_queued=True)))
-        zombie.signal(SIGCONT, group=True)
+        zombie.thaw()
         cluster.journal.wait_for(event="start", attempt=2)
         (cluster.dir / "parent.1.go").touch()
         wait_until(lambda: "does not count" in zombie.logs() or cluster.journal.entries(event="start", name="child"))

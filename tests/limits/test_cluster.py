@@ -1,7 +1,5 @@
 """Limits on real schedulers and workers, judged by the tasks' own notes."""
 
-import os
-import signal
 from contextlib import contextmanager
 
 import psutil
@@ -77,12 +75,12 @@ def test_no_key_has_more_than_its_limit_and_no_period_more_than_its_rate(store):
         assert max(most_at_once(journal, tenant) for tenant in tenants) == 2
 
         wait_until(lambda: [(each.key, each.running) for each in chains.limits()] == [("api:frozen", 1)])
-        os.killpg(frozen["node"], signal.SIGSTOP)
+        workers[frozen["node"]].freeze()
         assert [holder.wait(TIMEOUT).outcome for holder in holders] == ["lost", "lost"]
         journal.note(event="end", tenant="frozen", name="holder")
         after = chains.batch(call.s("frozen", n, 0.1) for n in range(100, 130))
         journal.wait_for(event="start", tenant="frozen", name=103)
-        os.killpg(frozen["node"], signal.SIGCONT)
+        workers[frozen["node"]].thaw()
         workers[frozen["node"]].wait_for_log("does not count")  # and so it gave nothing back
         assert (after.wait(TIMEOUT).succeeded, most_at_once(journal, "frozen"), chains.limits()) == (30, 2, [])
 

@@ -5,7 +5,7 @@ import os
 import subprocess
 from contextlib import suppress
 from pathlib import Path
-from signal import SIGCONT, SIGKILL, SIGTERM
+from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 import psutil
 
@@ -109,11 +109,19 @@ class Process:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, number)
 
+    def freeze(self):
+        """Stop its group, and wait until every thread stands still: some work on for a moment after the signal."""
+        self.signal(SIGSTOP, group=True)
+        wait_until(lambda: all(map(_stands_still, _threads_of_group(self))), what=f"{self.name} to freeze")
+
+    def thaw(self):
+        self.signal(SIGCONT, group=True)
+
     def stop(self, number=SIGTERM, timeout=TIMEOUT):
         """Ask it to shut down (warm, for a worker), and return its exit code. Fails if it does not."""
         __tracebackhide__ = True
         self.signal(number)
-        self.signal(SIGCONT, group=True)
+        self.thaw()
         try:
             return self.wait(timeout)
         finally:
@@ -148,6 +156,19 @@ def _running(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def _threads_of_group(leader):
+    for process in (psutil.Process(leader.pid), *leader.children()):
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            if os.getpgid(process.pid) == leader.pid:
+                yield from (thread.id for thread in process.threads())
+
+
+def _stands_still(thread):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(thread).status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    return True
 
 
 @atexit.register

@@ -51,13 +51,13 @@ def test_a_killed_worker(shop, victim):
 def test_a_frozen_worker_that_returns_settles_nothing(shop, victim):
     finishing = shop.started("hold", "raise", options=victim.here, recover=True)
     listening = shop.started("listen", options=victim.here)
-    victim.signal(signal.SIGSTOP, group=True)
+    victim.freeze()
     victim.hand_over()
     shop.ended(finishing, "failed")
     shop.ended(listening, "lost")
 
     shop.release(finishing)
-    victim.signal(signal.SIGCONT, group=True)
+    victim.thaw()
     for job in (finishing, listening):
         victim.wait_for_log(f"The outcome of shop.act[{job.id}] does not count")
     shop.ended(finishing, "failed")
