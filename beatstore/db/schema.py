@@ -149,9 +149,10 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
         "notices",
         dict(id=uuid),
         dict(record_id=name, stored_at=big, due_at=big),
-        dict(app=name, sender=name, own_state=flag, result=text),
+        dict(app=name, sender=name, own_state=flag, result=text, result_missed=flag),
     )
     index(notices, "due_at")
+    table("missed_results", dict(id=name, place=number), dict(piece=text, stored_at=big), {})
 
     joins = table(
         "joins",

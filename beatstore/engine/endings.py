@@ -29,7 +29,7 @@ def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, endin
     if returned_or_raised and ending.silent:
         tx.emit(EventKind.ENDED_SILENTLY, record)
     if not returned_or_raised or ending.silent or ending.in_doubt or ended.canvas:
-        notices.leave(tx, record, ended, ending.own_state)
+        notices.leave(tx, record, ended, ending)
     if ended.exclusive_id:
         work.freed.append(ended.exclusive_id)
     if record.outcome == Outcome.NOT_EXECUTED:

@@ -39,6 +39,8 @@ class Ending:
     in_doubt: bool = False
     #: Its task raised Ignore, as one does that stores a state itself.
     own_state: bool = False
+    #: The result as the backend that missed it would have stored it, if `result` cannot stand for that.
+    missed_result: str | None = None
     context: str | None = None
     failure: str | None = None
     cause_id: str | None = None

@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import ownership, results
+from beatstore.engine import missed_results, ownership, results
+from beatstore.engine.history import Ending
 from beatstore.model import SECOND, Outcome, new_id
 from beatstore.model.cluster_rows import NoticeRow
 from beatstore.model.events import EventKind
 from beatstore.model.rows import FiringRow, RecordRow, TriggerRow
 from beatstore.model.states import FiringState
-
-_DUE = f"WHERE t.due_at <= {{now}} AND {ownership.OURS} ORDER BY t.due_at LIMIT %d"
 
 
 class Standing(NamedTuple):
@@ -29,13 +28,17 @@ class Standing(NamedTuple):
 
 
 def leave(
-    tx: Tx, record: RecordRow, of: TriggerRow | FiringRow | None = None, own_state: bool = False
+    tx: Tx, record: RecordRow, of: TriggerRow | FiringRow | None = None, ending: Ending | None = None
 ) -> NoticeRow | None:
-    """For an ending. With `own_state`, its task may have given the backend a state that is to stay."""
+    """For a step that has ended."""
     if not record.id_is_known:
         return None
-    notice = NoticeRow(new_id(), record.id, tx.now, tx.now, of.app if of else None, record.sender, own_state or None)
-    if of and record.outcome == Outcome.SUCCEEDED and record.id != record.trigger_id:
+    notice = NoticeRow(new_id(), record.id, tx.now, tx.now, of.app if of else None, record.sender)
+    notice.own_state = (ending and ending.own_state) or None
+    if ending and ending.missed_result:
+        notice.result_missed = True
+        missed_results.keep(tx, record.id, ending.missed_result)
+    elif of and record.outcome == Outcome.SUCCEEDED and record.id != record.trigger_id:
         notice.result = results.held_for(record) or "null"
     tx.add(notice)
     if record.outcome != Outcome.DISCARDED:  # most successes discard a handler, and must not wait for the backend
@@ -51,16 +54,23 @@ def withdraw(tx: Tx, record: RecordRow) -> None:
 
 def result_of(notice: NoticeRow, record: RecordRow) -> str | None:
     """A success's result as it is stored, or None if it is not to be had. History is sure to have only a job's."""
-    return (results.held_for(record) or "null") if record.id == record.trigger_id else notice.result
+    in_history = record.id == record.trigger_id and not notice.result_missed
+    return (results.held_for(record) or "null") if in_history else notice.result
 
 
-def any_due(tx: Tx, app: str) -> bool:
-    return bool(tx.select(NoticeRow, _DUE % 1, "", "due_at", app=app))
+def _due(tx: Tx, app: str, for_worker: bool, limit: int, lock: str = "") -> list[NoticeRow]:
+    readable = "" if for_worker else "AND t.result_missed IS NULL"
+    rest = f"WHERE t.due_at <= {{now}} AND {ownership.OURS} {readable} ORDER BY t.due_at LIMIT {limit}"
+    return tx.select(NoticeRow, rest, lock, "due_at", app=app)
 
 
-def take(tx: Tx, app: str, limit: int, lease: int) -> list[NoticeRow]:
+def any_due(tx: Tx, app: str, for_worker: bool) -> bool:
+    return bool(_due(tx, app, for_worker, 1))
+
+
+def take(tx: Tx, app: str, for_worker: bool, limit: int, lease: int) -> list[NoticeRow]:
     """Take the first that are due. They are due again after `lease`, unless they are settled."""
-    taken = tx.select(NoticeRow, _DUE % limit, "lock_free", "due_at", app=app)
+    taken = _due(tx, app, for_worker, limit, "lock_free")
     for notice in taken:
         notice.due_at = tx.now + lease
         tx.save(notice)
@@ -87,7 +97,7 @@ def settle(tx: Tx, told: Sequence[NoticeRow], as_they_stood: dict[str, Standing]
 
     Returns those whose steps have changed meanwhile. They are stored anew, since another process may have dropped them.
     """
-    now, changed = standings(tx, told), []
+    now, changed = standings(tx, told) if as_they_stood else {}, []
     tx.execute("DELETE FROM {notices} WHERE id IN :ids", ids=[notice.id for notice in told])
     for notice in told:
         if (old := as_they_stood.get(notice.record_id)) and (new := now.get(notice.record_id)):
@@ -96,6 +106,8 @@ def settle(tx: Tx, told: Sequence[NoticeRow], as_they_stood: dict[str, Standing]
             if moved or (new.is_put_back and new.running):
                 tx.add(again := replace(notice, id=new_id(), due_at=tx.now + SECOND))
                 changed += [again] * moved
+    done = {notice.record_id for notice in told if notice.result_missed} - {notice.record_id for notice in changed}
+    missed_results.drop(tx, done)
     return changed
 
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Iterator
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import values
+from beatstore.engine import missed_results, values
 from beatstore.model import Outcome
 from beatstore.model.errors import NotFound
 from beatstore.model.rows import BatchRow, JoinRow, RecordRow
@@ -49,6 +49,8 @@ def _pieces(tx: Tx, stored: str, backend: Backend | None) -> Iterator[str]:
             yield values.read(tx, item)
         elif backend is None:
             raise NotFound(f"The result of {item[1:]} could not be kept: it is larger than 1 MiB, or is not JSON.")
+        elif missed_results.has(tx, item[1:]):  # asked first, since it is dropped only once the backend has it
+            raise missed_results.NotYetGiven(item[1:])
         else:
             yield backend(item[1:])
 

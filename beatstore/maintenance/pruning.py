@@ -125,6 +125,10 @@ def prune_notices(tx: Tx, cutoff: int, limit: int) -> bool:
     return _prune_where(tx, "{notices}", "stored_at < :cutoff", limit, cutoff=cutoff)
 
 
+def prune_missed_results(tx: Tx, cutoff: int, limit: int) -> bool:
+    return _prune_where(tx, "{missed_results}", "stored_at < :cutoff", limit, cutoff=cutoff)
+
+
 def prune_events(tx: Tx, cutoff: int, limit: int) -> bool:
     return _prune_where(tx, "{events}", "stored_at < :cutoff", limit, cutoff=cutoff)
 

@@ -105,6 +105,7 @@ class NoticeRow(Row):
     sender: str | None = None
     own_state: bool | None = None  # its task raised Ignore, perhaps after it stored a state itself
     result: str | None = None  # of a success that is no job's
+    result_missed: bool | None = None  # it is in `missed_results` instead, where only a worker may read it
 
     def weight(self) -> int:
         return 200 + len(self.result or "")

@@ -10,7 +10,7 @@ from celery.utils.saferepr import saferepr
 from beatstore.maintenance import nodes
 from beatstore.model import SECOND, Outcome
 from beatstore.model.cluster_rows import NoticeRow
-from beatstore.model.errors import ChainsError, NotFound
+from beatstore.model.errors import ChainsError, NotFound, StoreUnavailable
 from beatstore.model.events import Event, EventKind
 from beatstore.model.rows import RecordRow
 from beatstore.model.text import error_text
@@ -88,7 +88,7 @@ def show(publisher: Publisher, record: RecordRow, worker: str | None) -> None:
         if worker and record.is_task and not publisher.backing_off:
             try:
                 value, traceback = result_backend.value_of(runtime, record, record.result)
-            except NotFound as error:
+            except (NotFound, StoreUnavailable) as error:
                 value, traceback = error, None
             shown = (
                 {"result": saferepr(value, 1024), "runtime": (record.finished_at - (record.started_at or 0)) / SECOND}

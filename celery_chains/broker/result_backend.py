@@ -10,7 +10,7 @@ from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskError, TaskRevokedError
 
 from beatstore.db.transaction import Tx, chunks
-from beatstore.engine import notices, ownership
+from beatstore.engine import missed_results, notices, ownership
 from beatstore.engine.notices import Standing
 from beatstore.model import Outcome
 from beatstore.model.cluster_rows import NoticeRow
@@ -19,7 +19,7 @@ from beatstore.model.rows import RecordRow
 from beatstore.model.text import error_text
 from celery_chains.broker import replies
 from celery_chains.compat import apps
-from celery_chains.core import stored
+from celery_chains.core import packing, stored
 from celery_chains.core.runtime import Runtime
 
 STEP = 100
@@ -55,18 +55,27 @@ def tell_own(runtime: Runtime, left: Sequence[NoticeRow]) -> None:
 def tell(runtime: Runtime, waiting: Sequence[NoticeRow]) -> None:
     """Work off a few notices. Raises NotTold at the first that the backend does not take."""
     while waiting:
-        standings = runtime.database.read(partial(notices.standings, notices=waiting))
+        standings = runtime.database.read(partial(notices.standings, notices=waiting)) if _has_backend(runtime) else {}
         told: list[NoticeRow] = []
+        too_early: list[NoticeRow] = []  # of canvases whose steps' results the backend still lacks
         try:
             for notice in waiting:
-                if standing := standings.get(notice.record_id):
-                    _tell(runtime, notice, standing)
-                told.append(notice)
+                try:
+                    if standing := standings.get(notice.record_id):
+                        _tell(runtime, notice, standing)
+                    told.append(notice)
+                except missed_results.NotYetGiven:
+                    too_early.append(notice)
         except Exception as error:
             raise NotTold(notice, error) from error
         finally:
             settle = partial(notices.settle, told=told, as_they_stood=standings)
-            waiting = runtime.database.run(settle)[0] if told else []
+            changed = runtime.database.run(settle)[0] if told else []
+        waiting = changed + too_early if any(notice.result_missed for notice in told) else changed
+
+
+def _has_backend(runtime: Runtime) -> bool:
+    return any(not isinstance(each.backend, DisabledBackend) for each in (runtime.app, *runtime.tasks.values()))
 
 
 def _tell(runtime: Runtime, notice: NoticeRow, standing: Standing) -> None:
@@ -80,14 +89,17 @@ def _tell(runtime: Runtime, notice: NoticeRow, standing: Standing) -> None:
         if _state_in(backend, record.id, call) in states.PROPAGATE_STATES:
             apps.forget_result(backend, record.id)
         return
-    if (
-        _is_ignored(task, call, state)
-        or (state == states.SUCCESS and result is None)
-        or _stays(_state_in(backend, record.id, call), notice, standing)
-    ):
+    if _is_ignored(task, call, state) or _stays(_state_in(backend, record.id, call), notice, standing):
         return
+    missed = None
+    if state == states.SUCCESS:
+        missed = notice.result_missed and runtime.database.read(partial(missed_results.read, record_id=record.id))
+        if not (result or missed):  # nobody kept it, or another process has just told it
+            return
     try:
-        value, traceback = value_of(runtime, record, result)
+        value, traceback = (
+            (packing.unpack_result(backend, missed), None) if missed else value_of(runtime, record, result)
+        )
     except NotFound as error:  # an error is better than a wait without end
         state, value, traceback = states.FAILURE, TaskError(f"It succeeded. {error}"), None
     request = Request(id=record.id, task=record.task, reply_to=replies.prepare(app, call))

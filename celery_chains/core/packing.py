@@ -1,6 +1,6 @@
-"""Arguments that JSON would change, under a serializer that would not. They are kept as the bytes of their message.
+"""Values that JSON would change, under a serializer that would not. They are kept as that serializer's bytes.
 
-Only the worker that gets the message reads those bytes. Listings and routers go by a likeness in JSON.
+Only workers read those bytes. Listings and routers go by a likeness in JSON.
 """
 
 import base64
@@ -10,7 +10,7 @@ from typing import Any
 from celery.utils.functional import maybe_list
 from kombu import serialization
 
-from beatstore.model.errors import InvalidTrigger
+from beatstore.model.errors import InvalidTrigger, NotFound
 from beatstore.model.text import error_text
 from celery_chains.core import codec
 
@@ -22,7 +22,11 @@ def survives_json(args: list[Any], kwargs: dict[str, Any], options: Mapping[str,
     others = [each for name in IN_BODY for each in maybe_list(options.get(name)) or ()]
     calls = [[args, kwargs], *([list(each["args"]), each["kwargs"]] for each in others)]
     text, _ = codec.try_dumps(calls, "")
-    return text is not None and repr(codec.loads(text)) == repr(calls)
+    return text is not None and _is_unchanged(text, calls)
+
+
+def _is_unchanged(as_json: str, value: Any) -> bool:
+    return repr(codec.loads(as_json)) == repr(value)
 
 
 def pack(
@@ -40,8 +44,28 @@ def pack(
     return {
         **(codec.loads(likeness) or sketch(args, kwargs)),
         "options": {name: value for name, value in options.items() if name not in IN_BODY},
-        "packed": [content_type, encoding, base64.b64encode(data.encode() if isinstance(data, str) else data).decode()],
+        "packed": [content_type, encoding, _as_text(data)],
     }
+
+
+def _as_text(data: str | bytes) -> str:
+    return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
+
+
+def pack_result(backend: Any, value: Any, as_json: str | None) -> str | None:
+    """A result as the backend would store it, or None if its JSON will do. `as_json` is None if it has none."""
+    if as_json and (backend.serializer == "json" or _is_unchanged(as_json, value)):
+        return None
+    return _as_text(backend.encode(backend.prepare_value(value)))
+
+
+def unpack_result(backend: Any, text: str) -> Any:
+    try:
+        return backend.decode(base64.b64decode(text))
+    except Exception as error:  # as when this app does not accept its own result serializer
+        raise NotFound(
+            f"The result backend missed its result, which workers cannot read: {error_text(error)}"
+        ) from None
 
 
 def as_published(packed: list[str]) -> dict[str, Any]:

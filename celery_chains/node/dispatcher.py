@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import childless, completions, inheritance, outbox, ownership, polling, trigger_state
+from beatstore.engine import childless, completions, inheritance, outbox, ownership, polling, results, trigger_state
 from beatstore.engine.completions import Report
 from beatstore.engine.history import Ending
 from beatstore.engine.outbox import Receipt
@@ -47,7 +47,8 @@ class Dispatcher:
         #: Beat replaces these two, since it alone can send `beat_schedule` entries.
         self.can_send: Callable[[FiringRow], bool] = lambda firing: not firing.entry or bool(firing.next_message)
         self.send: Callable[[FiringRow, Any], None] = functools.partial(send_stored, runtime)
-        #: A node replaces this, since it must not wait for the result backend.
+        #: A node replaces these two, since it must not wait for the result backend.
+        self.read_backend: results.Backend = functools.partial(stored.from_backend, runtime.app)
         self.tell_backend: Callable[[list[NoticeRow]], None] = functools.partial(final_states.tell_backend, runtime)
         self.marks_later = worker is not None
         self._unmarked: list[Receipt] = []
@@ -169,13 +170,17 @@ class Dispatcher:
         published = self.publisher.publish(whole, self.send, until) if whole else Published()
         for reference, waiting in by_result.items():
             try:
-                first = stored.result_text(self.runtime.database.read, self.runtime.app, str(reference))
+                first = self.runtime.database.read(
+                    functools.partial(results.read, stored=str(reference), backend=self.read_backend)
+                )
             except NotFound as error:
                 published.unsendable += [(firing, Ending(Outcome.NOT_EXECUTED, str(error))) for firing in waiting]
                 continue
             except StoreUnavailable as error:
                 log(logging.WARNING, f"{waiting[0].task}[{waiting[0].id}] waits for its parent's result. {error}")
-                break
+                if time.monotonic() > until:
+                    break
+                continue
             for firing in waiting:
                 self.publisher.publish([firing], functools.partial(self._send_with, first), until, published)
                 if time.monotonic() > until:

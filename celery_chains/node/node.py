@@ -25,6 +25,7 @@ from beatstore.model.states import NodeKind
 from beatstore.model.text import error_text
 from celery_chains.client import declared
 from celery_chains.core.events import log
+from celery_chains.node.backend_reader import BackendReader
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.errands import FORK_WAIT
 from celery_chains.node.upkeep import Upkeep
@@ -55,6 +56,7 @@ class Node:
     def __init__(self, dispatcher: Dispatcher, kind: NodeKind, name: str, queues: Iterable[str] = ()) -> None:
         self.dispatcher, self.runtime = dispatcher, dispatcher.runtime
         self.upkeep = Upkeep(dispatcher, watches=kind == NodeKind.SCHEDULER and declared.reports(self.runtime))
+        dispatcher.read_backend = BackendReader(self.runtime.app).read
         dispatcher.tell_backend = self.upkeep.notifier.wake
         self.row = NodeRow(new_id(), kind, name[:255], self.runtime.name, micros(self.runtime.settings.lost_after))
         self.row.tasks, self.row.queues = json.dumps(sorted(self.runtime.tasks)), json.dumps(sorted(queues))

@@ -12,8 +12,8 @@ from celery_chains.node.errands import Errands
 
 
 class Notifier:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self.dispatcher, self.runtime = dispatcher, dispatcher.runtime
+    def __init__(self, dispatcher: Dispatcher, in_worker: bool) -> None:
+        self.dispatcher, self.runtime, self._in_worker = dispatcher, dispatcher.runtime, in_worker
         self._pause = micros(self.runtime.settings.resend_after)
         self._errands = Errands("chains-notices")  # a backend that is down must hold up no other duty
         self._under_way: Future[None] | None = None
@@ -24,7 +24,7 @@ class Notifier:
             last, self._under_way = self._under_way, None
             if last:
                 last.result()
-            if self.dispatcher.read(lambda tx: notices.any_due(tx, self.runtime.name)):
+            if self.dispatcher.read(lambda tx: notices.any_due(tx, self.runtime.name, self._in_worker)):
                 self.wake()
                 yield
 
@@ -42,7 +42,7 @@ class Notifier:
     def notify_some(self) -> bool:
         """Returns whether there may be more."""
         taken = self.dispatcher.run(
-            lambda tx: notices.take(tx, self.runtime.name, result_backend.STEP, self._pause // 2)
+            lambda tx: notices.take(tx, self.runtime.name, self._in_worker, result_backend.STEP, self._pause // 2)
         )
         try:
             result_backend.tell(self.runtime, taken)

@@ -23,7 +23,7 @@ class Upkeep:
     def __init__(self, dispatcher: Dispatcher, watches: bool = False) -> None:
         self.dispatcher, self.settings = dispatcher, dispatcher.runtime.settings
         self.resender = Resender(dispatcher, watches)
-        self.notifier = Notifier(dispatcher)
+        self.notifier = Notifier(dispatcher, in_worker=dispatcher.worker is not None)
         self._sweep_from = ""
         self._next_prune = 0.0
         self._blocked = Blocked()
@@ -93,6 +93,7 @@ class Upkeep:
                 position = run(lambda tx: pruning.prune_log(tx, table, tx.now - keep, position or 0, _STEP))  # noqa: B023
                 yield
         small = pruning.prune_events, pruning.prune_audit, pruning.prune_notices, pruning.prune_joins
-        for prune_old, limit in (*((each, _STEP) for each in small), (pruning.prune_shared, 50)):
+        large = pruning.prune_shared, pruning.prune_missed_results
+        for prune_old, limit in (dict.fromkeys(small, _STEP) | dict.fromkeys(large, 50)).items():
             while run(lambda tx: prune_old(tx, tx.now - keep, limit)):  # noqa: B023
                 yield

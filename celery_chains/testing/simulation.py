@@ -27,6 +27,7 @@ from celery_chains.core.messages import Call
 from celery_chains.core.runtime import django_alias, django_database, runtime_of
 from celery_chains.core.settings import Settings
 from celery_chains.node.dispatcher import Dispatcher
+from celery_chains.node.notifier import Notifier
 from celery_chains.node.upkeep import Upkeep
 from celery_chains.testing.broker import InlineProducer, InlinePublisher
 from celery_chains.testing.worker import InlineWorker
@@ -120,7 +121,8 @@ class Simulation:
         upkeep = Upkeep(self._beat)
         for _ in (*upkeep.sweep(), *upkeep.prune_now()):
             self._run_until(self._now, with_scheduler=True)
-        while upkeep.notifier.notify_some():
+        notifier = Notifier(self._beat, in_worker=True)
+        while notifier.notify_some():
             pass
 
     def outage(self, duration: Duration) -> None:

@@ -247,8 +247,7 @@ class Attempt:
         next_attempt.on_end(state, value, self.task.acks_late)
         if next_attempt.kind is None:
             ending = endings.ending_of(state, value, self.context._traceback)
-            ending.silent |= self.backend_error.is_handled
-            ending.in_doubt |= self.backend_error.text is not None
+            self.backend_error.add_to(ending, self.task, value)
             return self.end(ending)
         if state == states.SUCCESS and next_attempt.kind == ReportKind.RETRY and not self.task.ignore_result:
             with contextlib.suppress(Exception):  # after retry(throw=False): Celery never stores over a success

@@ -8,9 +8,11 @@ from typing import Any
 from celery.app.task import Context as Request
 
 from beatstore.engine.completions import Report
+from beatstore.engine.history import Ending
 from beatstore.model import micros
 from beatstore.model.text import error_text
 from celery_chains.compat import tasks
+from celery_chains.core import packing
 from celery_chains.core.events import only_logging
 from celery_chains.worker import errbacks
 from celery_chains.worker.deliveries import Delivery
@@ -41,6 +43,16 @@ class BackendError:
             # A chord of Celery's must hear of the error, or it would wait for ever.
             self.is_handled = bool(header or self._delivery.plain) and not self._request.get("chord")
             self.can_wait = self.is_handled and calls[0] == "store_result" and bool(header and not header.follows)
+
+    def add_to(self, ending: Ending, task: Any, value: Any) -> None:
+        """Have the store tell the backend of the ending later. `value` is what the task returned or raised."""
+        if self.text is None:
+            return
+        ending.silent |= self.is_handled
+        ending.in_doubt = True
+        if ending.result or ending.result_error:
+            with only_logging(f"The result of {task.name} cannot be kept for the result backend"):
+                ending.missed_result = packing.pack_result(task.backend, value, ending.result)
 
     def fail(self, task: Any, own_error: BaseException) -> None:
         """Do what Celery broke off when it could not store the task's error, with the backend or else without."""

@@ -116,6 +116,7 @@ class MainSpool(Spool):
         if not recorded:
             self._waiting[_name(report.token, report.kind)] = report
         elif report.token not in self._recorded:
+            report.ending.missed_result = None  # it could push all other reports out
             self._recorded[report.token] = time.monotonic(), report
             weight = _weight(report)  # apart from the sum, which a pool of threads must not interrupt
             self._weight += weight

@@ -19,25 +19,6 @@ from celery_chains.node.notifier import Notifier
 from tests.support.waiting import TIMEOUT
 
 
-@pytest.fixture
-def refusing(monkeypatch):
-    """Set its `times`, and the Simulation's result backend refuses that many writes."""
-    refusing = SimpleNamespace(times=0)
-
-    def refusing_first(usual):
-        def write(*args):
-            if refusing.times:
-                refusing.times -= 1
-                raise ConnectionError("the backend is down")
-            return usual(*args)
-
-        return write
-
-    for name in ("set", "delete"):
-        monkeypatch.setattr(CacheBackend, name, refusing_first(getattr(CacheBackend, name)))
-    return refusing
-
-
 def state(shop, job):
     return shop.app.AsyncResult(job.id).state
 
@@ -209,16 +190,6 @@ def test_a_missed_result_comes_although_history_does_not_keep_it(shop, refusing,
     assert (record.result, shop.app.AsyncResult(record.id).result) == (None, ["ok", "ok"] if canvas else "ok")
 
 
-def test_a_missed_result_that_the_store_could_not_keep_is_an_error_that_says_so(shop, refusing):
-    large = shop.task("large", lambda task: "x" * 2**21)
-    sim, chains = shop.start()
-    job = chains.enqueue(large)
-    refusing.times = 1
-    sim.advance()
-    with pytest.raises(TaskError, match=r"It succeeded\. .* larger than 1 MiB"):
-        shop.app.AsyncResult(job.id).get(0.1)
-
-
 @pytest.mark.filterwarnings("ignore:Exception raised outside body")
 def test_a_chord_of_celerys_hears_of_a_member_whose_result_was_missed(shop, refusing):
     continues_after(shop.ok)(shop.task("linked"))
@@ -352,7 +323,7 @@ def test_an_ending_that_the_backend_never_takes_stops_no_other_and_is_pruned(sho
     sim.outage(1)
     other.cancel()
     with pytest.raises(Exception, match=f"could not be told what became of {refused.id}: Zero"):
-        Notifier(sim._beat).notify_some()
+        Notifier(sim._beat, in_worker=False).notify_some()
     sim.advance()
     assert (state(shop, other), notices(shop)) == ("REVOKED", 1)
     monkeypatch.setattr(Notifier, "notify_some", lambda _: False)

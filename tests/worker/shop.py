@@ -63,6 +63,7 @@ ACTS = {
     "return": lambda task: "done",
     "raise": lambda task: throw(ValueError("out of stock")),
     "leak": lambda task: throw(ValueError("no answer from https://ada:hunter2@example.org/")),
+    "large": lambda task: "é" * 2**21,
     "unserializable": lambda task: object(),
     "ignore": lambda task: throw(Ignore()),
     "cancel": lambda task: throw(Cancelled("not today")),

@@ -81,16 +81,17 @@ def test_a_backend_that_was_down_gets_the_results_and_errors_that_it_missed():
             canvas = enqueue(chain(call("return"), shop.module.add.si(1, 2)))
             errbacks = [call("return", "first").set(immutable=True), call("return", "second").set(immutable=True)]
             bad, slow = enqueue(call("raise", link_error=errbacks)), enqueue(call("hold", time_limit=1))
-            rejected = enqueue(call("reject"))
-            outcomes = [job.wait(TIMEOUT).outcome for job in (*good, canvas, bad, slow, rejected)]
-            assert outcomes == ["succeeded"] * 4 + ["failed"] * 3
+            rejected, large = enqueue(call("reject")), enqueue(call("large"))
+            outcomes = [job.wait(TIMEOUT).outcome for job in (*good, canvas, large, bad, slow, rejected)]
+            assert outcomes == ["succeeded"] * 5 + ["failed"] * 3
             wait_until(lambda: shop.flower.state_of(slow) == shop.flower.state_of(rejected) == "FAILURE")
-            wait_until(lambda: len({run["id"] for run in shop.journal.entries(event="ran")}) == 9)  # the errbacks too
+            wait_until(lambda: len({run["id"] for run in shop.journal.entries(event="ran")}) == 10)  # the errbacks too
             backend.start()
             wait_until(lambda: notices(shop) == 0)
             results = [repr(shop.app.AsyncResult(job.id).result) for job in (*good, canvas, bad, slow)]
             assert results == ["'done'"] * 3 + ["3", "ValueError('out of stock')", "TimeLimitExceeded(1)"]
-            for job in good:
+            assert shop.app.AsyncResult(large.id).result.count("é") == 2**21
+            for job in (*good, large):
                 shop.shows(job, "SUCCESS")
             shop.shows(bad, "FAILURE")
             assert shop.flower.state.tasks[bad.id].exception == "ValueError('out of stock')"
@@ -123,6 +124,21 @@ def test_a_backend_that_is_silent_holds_up_no_other_duty():
             assert shop.chains.enqueue(shop.call("return", expires=1)).wait(TIMEOUT).outcome == "cancelled"
         assert notices(shop) == 2
         backend.kill()
+
+
+def test_a_step_that_needs_a_result_from_a_silent_backend_holds_up_no_other_job():
+    with Redis() as backend, new_shop("sqlite", "redis", QUICK | {"result_backend": backend.url}) as shop:
+        worker = shop.open()
+        job = shop.chains.enqueue(chain(shop.call("large"), shop.module.add.s("!").set(wait_for="go")))
+        wait_until(lambda: list(shop.chains.history(task="shop.act")))
+        worker.stop()
+        backend.process.freeze()
+        shop.chains.emit("go")
+        shop.scheduler.wait_for_log("waits for its parent's result. The result backend does not answer.")
+        shop.wait_sent(shop.chains.enqueue(shop.call("return"), delay=6))
+        backend.process.thaw()
+        shop.worker()
+        assert shop.app.AsyncResult(job.id).get(TIMEOUT).endswith("é!")
 
 
 def test_a_job_that_one_worker_does_not_know_has_not_failed():

@@ -165,9 +165,10 @@ def upgrade() -> None:
         "notices",
         dict(id=uuid),
         dict(record_id=name, stored_at=big, due_at=big),
-        dict(app=name, sender=name, own_state=flag, result=text),
+        dict(app=name, sender=name, own_state=flag, result=text, result_missed=flag),
     )
     add_index("notices", "due_at")
+    add_table("missed_results", dict(id=name, place=number), dict(piece=text, stored_at=big), {})
 
     for table in ("triggers", "firings", "history"):
         add_columns(table, sender=name, run_id=name)
