@@ -19,9 +19,9 @@ def ending_of(state: str, value: Any, traceback: str | None = None) -> Ending:
         result, result_error = (None, None) if value is None else codec.try_dumps(value, "The result")
         return Ending(Outcome.SUCCEEDED, result=result, result_error=result_error)
     if state == states.IGNORED:
-        name = "Cancelled" if isinstance(value, Cancelled) else "Ignore"
-        reason = f"The task raised {name}: {value}".removesuffix(": ")
-        return Ending(Outcome.CANCELLED, as_reason(reason), own_state=name == "Ignore")
+        is_ours = isinstance(value, Cancelled)
+        reason = f"The task raised {'Cancelled' if is_ours else 'Ignore'}: {value}".removesuffix(": ")
+        return Ending(Outcome.CANCELLED, as_reason(reason), own_state=not is_ours)
     if state == states.REJECTED and value.requeue:
         reason = f"The task asked for a requeue, which a plain run gets only with acks_late: {value.reason}"
         return Ending(Outcome.FAILED, as_reason(reason), silent=True)

@@ -29,7 +29,7 @@ from celery_chains.core.events import log
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.worker import errbacks, rerunning
 from celery_chains.worker.backend_errors import BackendError
-from celery_chains.worker.deliveries import Delivery, step_failure
+from celery_chains.worker.deliveries import Delivery, expiry, step_failure
 from celery_chains.worker.limiting import Limiting
 from celery_chains.worker.progress import Progress
 from celery_chains.worker.retry_or_replace import RetryOrReplace
@@ -132,7 +132,7 @@ class Attempt:
             self._unclaimed = header.follows is not None  # the store could not send that message again
             if not self._unclaimed:
                 why = "Its worker could not reach the store, and put it back."
-                self.spool.put(self.delivery.put_back(self.request, why))
+                self.spool.put(self.delivery.put_back(self.id, why, expiry(self.request)))
             return self._unclaimed
         if first:
             self.request = {**self.request, "args": [*first, *self.request["args"]]}
@@ -162,9 +162,8 @@ class Attempt:
             if self.dispatcher.read(
                 lambda tx: outbox.is_all_paused(tx) and claims.is_wanted(tx, self.id, header.attempt)
             ):
-                return self.record(
-                    self.delivery.put_back(self.request, "Everything was paused, so its worker put it back.")
-                )
+                why = "Everything was paused, so its worker put it back."
+                return self.record(self.delivery.put_back(self.id, why, expiry(self.request)))
         record = self._record_in_history()
         if record and record.outcome == Outcome.CANCELLED and not record.started_at:  # by a client, while it was queued
             final_states.show(self.dispatcher.publisher, record, self.dispatcher.worker)

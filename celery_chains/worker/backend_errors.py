@@ -15,7 +15,7 @@ from celery_chains.compat import tasks
 from celery_chains.core import packing
 from celery_chains.core.events import only_logging
 from celery_chains.worker import errbacks
-from celery_chains.worker.deliveries import Delivery
+from celery_chains.worker.deliveries import Delivery, expiry
 
 
 def _calls(error: BaseException) -> list[str]:
@@ -70,4 +70,4 @@ class BackendError:
 
     def put_back(self, resend_after: timedelta) -> Report:
         why = f"It waits for the result backend, which track_started needs. {self.text}"
-        return self._delivery.put_back(self._request, why, micros(resend_after / 4))
+        return self._delivery.put_back(self._request["id"], why, expiry(self._request), micros(resend_after / 4))

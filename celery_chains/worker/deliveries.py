@@ -72,10 +72,10 @@ class Delivery(NamedTuple):
         attempt, sends = (self.header.attempt, self.header.sends) if self.header else (0, 0)
         return Report(kind, id, self.token, attempt, ending, sends=sends, **more)
 
-    def put_back(self, request: Mapping[str, Any], why: str, delay: int = 0) -> Report:
+    def put_back(self, id: str, why: str, expires_at: int | None = None, delay: int = 0) -> Report:
         """The report that has the store send the attempt again. Only the reason of its ending is read."""
         ending = Ending(Outcome.NOT_EXECUTED, why)
-        return self.report(ReportKind.NOT_STARTED, request["id"], ending, delay=delay, expires_at=expiry(request))
+        return self.report(ReportKind.NOT_STARTED, id, ending, delay=delay, expires_at=expires_at)
 
 
 def expiry(request: Mapping[str, Any]) -> int | None:

@@ -6,9 +6,11 @@ import os
 from typing import Any
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import links, polling
-from beatstore.engine.completions import Report
+from beatstore.engine import claims, links, polling
+from beatstore.engine.completions import Report, ReportKind
+from beatstore.engine.history import Ending
 from beatstore.maintenance import nodes, resending
+from beatstore.model.errors import ChainsError
 from beatstore.model.states import NodeKind
 from celery_chains.broker.header import DELIVERY, FiringHeader
 from celery_chains.client import limits
@@ -17,9 +19,9 @@ from celery_chains.core.events import log
 from celery_chains.core.runtime import runtime_of
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.node import Node
-from celery_chains.worker import deliveries, gate
+from celery_chains.worker import deliveries, gate, rerunning
 from celery_chains.worker.attempts import Attempts
-from celery_chains.worker.deliveries import WorkerInfo
+from celery_chains.worker.deliveries import Delivery, WorkerInfo
 
 _STEP = 200
 
@@ -71,6 +73,23 @@ class WorkerNode(Node):
         if not self.attempts.spool.has(report.token, report.kind):  # what the task itself said comes first
             self.attempts.spool.put(report)
         self.wake()
+
+    def is_wanted(self, id: str, header: FiringHeader) -> bool:
+        """Whether the attempt can still be claimed. True if the store cannot tell, since the gate will check again."""
+        if header.follows is not None or self.dispatcher.in_outage:  # Celery's own loop must not wait for it
+            return True
+        try:
+            return self.dispatcher.read(lambda tx: claims.is_wanted(tx, id, header.attempt))
+        except ChainsError:
+            return True
+
+    def report(self, delivery: Delivery, task: Any, request: dict[str, Any], kind: ReportKind, ending: Ending) -> None:
+        if delivery.header or delivery.plain:
+            plain = rerunning.plain_run(task, request, request["args"], request["kwargs"]) if delivery.plain else None
+            unclaimed = bool(delivery.header and delivery.header.follows)
+            self.submit(delivery.report(kind, request["id"], ending, plain=plain, unclaimed=unclaimed))
+        if delivery.step_of and kind in (ReportKind.ENDED, ReportKind.REVOKED):
+            self.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
 
     def _relink(self, linked: frozenset[str]) -> None:
         gained, self.linked = linked - self.linked, linked

@@ -1,0 +1,120 @@
+"""In the worker's main process: what Celery does to a request that the store must hear of."""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from celery.exceptions import Reject, Terminated, TimeLimitExceeded, WorkerLostError
+
+from beatstore.engine.completions import ReportKind
+from beatstore.engine.history import Ending
+from beatstore.model import Outcome
+from beatstore.model.text import error_text
+from celery_chains.compat import workers
+from celery_chains.core.endings import failure_of
+from celery_chains.core.events import log
+from celery_chains.worker import deliveries, rerunning
+from celery_chains.worker.deliveries import Delivery
+from celery_chains.worker.worker_node import WorkerNode
+
+
+class TrackedRequest(workers.RequestMixin):
+    """Mixed into each task's own Request class."""
+
+    worker_node: WorkerNode
+    #: The receiver's messages that a task's own Strategy has yet to pass on.
+    may_bypass: weakref.WeakSet[Any]
+    delivery: Delivery | None = None
+    left_pool = _failing = False
+
+    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(message, *args, **kwargs)
+        self.worker_node.track(self)
+
+    def report(self, kind: ReportKind, ending: Ending) -> None:
+        if self.delivery is not None:
+            self.worker_node.report(self.delivery, self.task, self.request_dict, kind, ending)
+
+    def may_be_retried(self) -> bool:
+        """Whether Celery, which is slower than we are to notice a dead process, has yet to decide on a retry."""
+        retries = self.delivery and self.delivery.plain and getattr(self.task, "retry_on_worker_lost", False)
+        return bool(retries) and (self.is_active or self._failing)
+
+    def on_retried_after_death(self, error: Exception) -> None:
+        if self.delivery and self.delivery.plain:
+            self.report(ReportKind.LET_GO, Ending(Outcome.LOST, error_text(error)))
+
+    def on_accepted(self, *args: Any, **kwargs: Any) -> None:
+        self.may_bypass.discard(self.message)
+        super().on_accepted(*args, **kwargs)
+
+    def revoked(self) -> bool:
+        header = self.delivery and self.delivery.header
+        doomed = header and (self.id_is_revoked or (self.expires and self.expires < datetime.now(UTC)))
+        if doomed:
+            self.may_bypass.discard(self.message)
+        # Celery would mark the id as revoked in the result backend and in Flower, over the real run.
+        if header and doomed and not self.revocation_announced and not self.worker_node.is_wanted(self.id, header):
+            self.acknowledge()
+            self.give_way_to_twin()
+            return True
+        return super().revoked()
+
+    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+        if (delivery := self.delivery) is None:
+            return super().on_failure(exc_info, *args, **kwargs)
+        error, task = getattr(exc_info.exception, "exc", exc_info.exception), self.task
+        # A process that once survived `terminate` is called terminated when it dies, under whichever task.
+        asked = self.was_stopped
+        died = isinstance(error, WorkerLostError | Terminated) and not asked
+        self.left_pool = True
+        self._failing = True  # Celery takes it off the active requests before it sends a retry
+        try:
+            if died and delivery.header and (delivery.header.recover or rerunning.recovers(task)):
+                # The next attempt may be running by now. Celery would store a failure over it, or send its own.
+                log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
+                return self.acknowledge()
+            comes_back = (task.acks_late and task.reject_on_worker_lost) or getattr(task, "retry_on_worker_lost", False)
+            torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit(), which Celery never retries
+            if torn_down or (died and not comes_back):
+                ending = Ending(Outcome.LOST, error_text(error))
+                if delivery.step_of:
+                    self.worker_node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
+                if delivery.plain:  # the store may have been down when it began
+                    self.report(ReportKind.DIED, ending)
+            rejected = isinstance(error, Reject) and not error.requeue  # type: ignore[attr-defined]
+            with self._shown_as_failed(error if rejected else None):
+                return super().on_failure(exc_info, *args, **kwargs)
+        finally:
+            self._failing = False
+            self.give_way_to_twin()
+
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        if self.time_start and str(self.worker_pid) != str(self.worker_node.worker_info.pid):
+            self.report(ReportKind.REVOKED, Ending(Outcome.CANCELLED, "It was terminated."))  # before it can fail
+        super().terminate(pool, signal)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if not soft and not workers.is_in_cold_shutdown():
+            requeued = self.task.acks_late and not getattr(
+                self.task, "acks_on_timeout", self.task.acks_on_failure_or_timeout
+            )
+            again = ReportKind.RETRY if self.delivery and self.delivery.header else ReportKind.LET_GO
+            ending = Ending(Outcome.FAILED, f"TimeLimitExceeded: it ran past its time limit of {timeout} s.")
+            ending.failure, ending.in_doubt = failure_of(TimeLimitExceeded(timeout), None), True
+            self.report(again if requeued else ReportKind.ENDED, ending)
+        with self._shown_as_failed(None if soft else TimeLimitExceeded(timeout)):
+            super().on_timeout(soft, timeout)
+
+    @contextlib.contextmanager
+    def _shown_as_failed(self, error: Exception | None) -> Iterator[None]:
+        """Celery tells Flower only after the result backend, and so not at all if that is down."""
+        try:
+            yield
+        except Exception:
+            if error and self.delivery:
+                self.send_event("task-failed", exception=repr(error), traceback=None)
+            raise
