@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import polling
+from beatstore.engine import ownership, polling
 from beatstore.model import State
 from beatstore.model.cluster_rows import IS_LIVE, DeadNodeRow, NodeRow, Sighting
 from beatstore.model.rows import FiringRow, LinkRow, RunRow, TriggerRow
@@ -91,6 +91,13 @@ def overdue(tx: Tx, most: int = 1) -> Backlog:
 def unsent(tx: Tx, most: int = 1) -> Backlog:
     """Firings that are due and that no node is sending."""
     return _backlog(tx, "firings", "send_at", most)
+
+
+def untold(tx: Tx, app: str, most: int = 1) -> Backlog:
+    """What the app's result backend has yet to be told."""
+    query = f"SELECT t.stored_at FROM {{notices}} t WHERE {ownership.OURS} ORDER BY t.id LIMIT {most}"
+    times = tx.column(query, app=app)
+    return Backlog(len(times), tx.now - min(times, default=tx.now))
 
 
 def soonest(tx: Tx, limit: int) -> list[TriggerRow]:

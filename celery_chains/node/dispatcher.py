@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from beatstore.db.transaction import Tx
 from beatstore.engine import childless, completions, inheritance, outbox, ownership, polling, results, trigger_state
-from beatstore.engine.completions import Report
+from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.engine.outbox import Receipt
 from beatstore.model import SECOND, Outcome, micros
@@ -150,7 +150,7 @@ class Dispatcher:
         return [] if self.publisher.backing_off else self.run(lambda tx: polling.send_due(tx, ids))
 
     def _publish(self, firings: list[FiringRow], until: float) -> None:
-        published = self._publish_whole(firings, until)
+        published, put_off = self._publish_whole(firings, until)
         self._unmarked += published.receipts
         if not self.marks_later or time.monotonic() > until - _MARK_DELAY:
             self.mark_sent()
@@ -160,9 +160,15 @@ class Dispatcher:
             threading.Thread(target=self._mark_later, name="chains-marks", daemon=True).start()
         for firing, ending in published.unsendable:
             self.run(functools.partial(completions.unsendable, id=firing.id, sends=firing.sends, ending=ending))
+        for report in put_off:
+            self.run(functools.partial(completions.record, report=report))
 
-    def _publish_whole(self, firings: list[FiringRow], until: float) -> Published:
-        """Those that wait for a large result get it now, and go one at a time so that one copy is in memory."""
+    def _publish_whole(self, firings: list[FiringRow], until: float) -> tuple[Published, list[Report]]:
+        """Those that wait for a large result get it now, and go one at a time so that one copy is in memory.
+
+        Also returns the reports that put off those whose result cannot be read just now.
+        """
+        put_off: list[Report] = []
         by_result: dict[str | None, list[FiringRow]] = defaultdict(list)
         for firing in firings:
             by_result[inheritance.first_to_read(firing.next_message or firing.message)].append(firing)
@@ -178,14 +184,19 @@ class Dispatcher:
                 continue
             except StoreUnavailable as error:
                 log(logging.WARNING, f"{waiting[0].task}[{waiting[0].id}] waits for its parent's result. {error}")
+                put_off += [self._put_off(firing, f"It waits for its parent's result. {error}") for firing in waiting]
                 if time.monotonic() > until:
                     break
                 continue
             for firing in waiting:
                 self.publisher.publish([firing], functools.partial(self._send_with, first), until, published)
                 if time.monotonic() > until:
-                    return published
-        return published
+                    return published, put_off
+        return published, put_off
+
+    def _put_off(self, firing: FiringRow, why: str) -> Report:
+        delay, ending = micros(self.runtime.settings.resend_after / 4), Ending(Outcome.NOT_EXECUTED, why)
+        return Report(ReportKind.NOT_STARTED, firing.id, "", firing.attempt, ending, delay=delay, sends=firing.sends)
 
     def _send_with(self, first: str, firing: FiringRow, producer: Any) -> None:
         self.send(replace(firing, message=inheritance.with_first(str(firing.message), first)), producer)

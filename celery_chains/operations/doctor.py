@@ -26,7 +26,10 @@ from celery_chains.operations.explaining import OVERDUE, START_BEAT, UNHEARD_OF
 from celery_chains.operations.operator import Operator
 
 OK, WARNING, PROBLEM, SKIPPED = "ok", "warning", "problem", "skipped"
-CHECKS = ("store", "schema", "broker", "schedulers", "overdue", "queues", "tasks", "links", "parked", "runs", "nodes")
+CHECKS = (
+    *("store", "schema", "broker", "schedulers", "overdue", "queues"),
+    *("tasks", "links", "parked", "runs", "results", "nodes"),
+)
 
 _SAMPLE = 500
 _BROKER_TIMEOUT = 3
@@ -238,6 +241,17 @@ class _Examination:
             message = f"{_amount(len(rows), 'trigger')} parked in error: {words.some(row.key for row in rows)}."
             return PROBLEM, message, "See why each is parked, then reset or remove it."
         return OK, "No trigger is parked in error."
+
+    def results(self) -> _Verdict:
+        runtime = self.operator.runtime
+        if not runtime.app.conf.result_backend and not runtime.app.backend_cls:
+            return SKIPPED, "This app has no result backend."
+        untold = stats.untold(self.tx, runtime.name, _SAMPLE)
+        if untold.age > micros(runtime.settings.resend_after):
+            late = words.span(untold.age / SECOND)
+            message = f"{_amount(untold.size, 'state')} waiting for the result backend, the oldest for {late}."
+            return PROBLEM, message, "See that a worker runs and can reach the result backend. Its log has the error."
+        return OK, "Nothing is overdue for the result backend."
 
     def nodes(self) -> _Verdict:
         if dead := stats.dead_nodes(self.tx):

@@ -11,6 +11,7 @@ from beatstore.engine import missed_results
 from celery_chains import Limit, Trigger, continues_after
 from celery_chains.broker import result_backend
 from celery_chains.node.notifier import Notifier
+from tests.operations.test_explanations import problems, why
 
 LARGE = "é\0" * 2**19 + "end"
 
@@ -51,7 +52,7 @@ def test_a_result_may_be_larger_than_one_statement(shop, refusing):
     assert len(result(shop, job)) == 2**24
 
 
-def test_the_steps_that_need_it_wait_and_those_that_do_not_go_on(shop, refusing):
+def test_the_steps_that_need_it_wait_and_those_that_do_not_go_on(shop, cli, refusing):
     large, shared = shop.task("large", lambda task: LARGE), shop.task("shared", lambda task: "x" * 5000)
     size = shop.task("size", lambda task, value: len(value))
     sim, chains = shop.start()
@@ -60,6 +61,7 @@ def test_the_steps_that_need_it_wait_and_those_that_do_not_go_on(shop, refusing)
     run_unheard(shop, refusing)
     sim._run_until(sim._now + 1_000_000, with_scheduler=True)
     assert (goes_on.wait(0).result, shop.names.count("size")) == (5000, 1)
+    assert "It waits for its parent's result. The result backend missed" in why(cli, waits.id)
     sim.advance()
     assert (result(shop, last) == [LARGE], kept(shop)) == (True, 0)
     sim.advance(60)
@@ -134,3 +136,15 @@ def test_one_that_is_never_told_is_pruned(shop, refusing, monkeypatch):
     assert kept(shop) > 1
     sim.advance(1000)
     assert kept(shop) == 0
+
+
+def test_doctor_names_a_backend_that_has_lacked_a_result_for_long(shop, cli, refusing):
+    sim, chains = shop.start()
+    shop.app.conf.result_backend = "cache+memory://"
+    chains.enqueue(shop.ok)
+    run_unheard(shop, refusing)
+    assert problems(cli, "--only", "results") == {}
+    sim.outage(120)
+    assert "1 state is waiting for the result backend" in problems(cli, "--only", "results")["results"]
+    sim.advance()
+    assert problems(cli, "--only", "results") == {}
