@@ -66,6 +66,7 @@ def take_place(work: Agenda, old: RecordRow, new: TriggerRow, exclusive_name: st
             and not child.is_step
             and inheritance.disinherit(child)
         ):
+            unpark(work, child)
             wait_again(tx, child, new)
     parents: dict[str, Successor] = {old.id: new}
     batches = [old.batch_id] if old.batch_id else []

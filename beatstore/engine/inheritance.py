@@ -20,7 +20,7 @@ def describe(parent: RecordRow) -> dict[str, Any]:
         "outcome": parent.outcome,
         "error": None if parent.outcome == Outcome.SUCCEEDED else parent.reason,
         "message": parent.message if parent.is_task else None,
-        "result": parent.result,
+        "result": results.held_for(parent),
         "cause": parent.cause,
     } | ({"join": parent.join_id} if parent.join_id else {})
 
@@ -48,17 +48,17 @@ def descend(tx: Tx, child: TriggerRow | RecordRow, parent: RecordRow, own_payloa
 def inherit(tx: Tx, child: TriggerRow, parent: RecordRow) -> str | None:
     """Give the child what it needs, so that history can be pruned. Returns why it cannot run, if so."""
     child.released_by, about = parent.id, shared_about(tx, parent)
-    if child.is_step:  # a result that the store could not keep may be in the result backend
-        about["result"] = results.held_for(parent) if parent.result_error else about["result"]
-    elif not parent.task and not child.pass_result:
+    if not (child.is_step or parent.task or child.pass_result):
         about["result"] = None
     own, payload = child.payload, descend(tx, child, parent, child.payload)
-    trouble = withheld(parent, child.pass_result and not child.is_step)
+    asks = child.pass_result and not child.is_step
+    trouble = withheld(parent, asks)
     if values.is_too_large(tx, payload):
         trouble = "Its parent's payload and its own are together larger than 1 MiB."
     elif not parent.payload_error:
         child.payload = payload
-    child.inherited = to_json(about | {"own_payload": own} if trouble else about)
+    may_be_parked = trouble or (asks and about["result"] == results.IN_BACKEND + parent.id)  # the backend may lose it
+    child.inherited = to_json(about | {"own_payload": own} if may_be_parked else about)
     return trouble
 
 

@@ -3,6 +3,7 @@
 Each is held as a reference, which is a sign and an id.
 """
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator
 
@@ -24,8 +25,8 @@ def is_reference(stored: str | None) -> bool:
 
 
 def held_for(record: RecordRow) -> str | None:
-    """What a step of the same canvas holds for the record's result."""
-    return IN_BACKEND + record.id if record.result_error else record.result
+    """The record's result or a reference to it. One that could not be kept must never pass for None."""
+    return record.result or (IN_BACKEND + record.id if record.result_error else None)
 
 
 def read(tx: Tx, stored: str, backend: Backend | None = None) -> str:
@@ -92,14 +93,9 @@ def read_small(tx: Tx, stored: str) -> str | None:
 
 
 def of_batch(tx: Tx, parent: RecordRow) -> RecordRow:
-    """Give a batch's record the list of its members' results, or the reason why there is none. Others have theirs."""
-    if parent.is_batch and parent.result is None and parent.result_error is None:
-        try:
-            parent.result = read_small(tx, OF_MEMBERS + parent.id)
-        except NotFound as error:
-            parent.result_error = str(error)
-        if parent.result is None and parent.result_error is None:
-            parent.result_error = (
-                "the members' results are together larger than 1 MiB; read current().parent.members() instead"
-            )
+    """Give a batch's record the list of its members' results, or a reference to a large one. Others have theirs."""
+    if parent.is_batch and parent.result is None:
+        parent.result = OF_MEMBERS + parent.id
+        with contextlib.suppress(NotFound):
+            parent.result = read_small(tx, parent.result) or parent.result
     return parent

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from celery import states
 from celery.utils.saferepr import saferepr
 
+from beatstore.engine import results
 from beatstore.maintenance import nodes
 from beatstore.model import SECOND, Outcome
 from beatstore.model.cluster_rows import NoticeRow
@@ -87,7 +88,7 @@ def show(publisher: Publisher, record: RecordRow, worker: str | None) -> None:
     with only_logging(_untold(record)):
         if worker and record.is_task and not publisher.backing_off:
             try:
-                value, traceback = result_backend.value_of(runtime, record, record.result)
+                value, traceback = result_backend.value_of(runtime, record, results.held_for(record))
             except (NotFound, StoreUnavailable) as error:
                 value, traceback = error, None
             shown = (

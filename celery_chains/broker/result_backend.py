@@ -1,6 +1,6 @@
 """Bringing the result backend in line with the store, so that no `get()` hangs or gives what no longer holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,12 @@ class NotTold(ChainsError):
     def __init__(self, notice: NoticeRow, error: Exception) -> None:
         super().__init__(f"The result backend could not be told what became of {notice.record_id}: {error_text(error)}")
         self.notice = notice
+
+
+def keeps_result(task: Any, request: Mapping[str, Any]) -> bool:
+    """Whether any process can read this run's result from the app's backend."""
+    backend, ignored = task.app.backend, request.get("ignore_result") or task.ignore_result
+    return not (ignored or isinstance(backend, DisabledBackend) or replies.only_replies(backend))
 
 
 def tell_own(runtime: Runtime, left: Sequence[NoticeRow]) -> None:

@@ -34,7 +34,7 @@ class Parent(Lazy):
     _store: Store = field(repr=False, compare=False)
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
-    result: Any = None
+    result: Any = field(default=None, repr=False, compare=False)  # reading it may raise
     #: The step whose ending led here: the parent itself, or the failure above its discard or inside it.
     cause: Record | None = None
 

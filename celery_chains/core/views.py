@@ -9,6 +9,7 @@ from datetime import datetime
 from functools import cache, partial
 from typing import Any
 
+from beatstore.engine import results
 from beatstore.model import Key, Outcome, instant, instant_or_none
 from beatstore.model.rows import BatchRow, FiringRow, MisfireRow, RecordRow
 from beatstore.model.states import FiringState, MisfireReason
@@ -36,7 +37,7 @@ class Record(Lazy):
     run_id: str
     retry_of: str | None
     retried_as: str | None
-    result: Any = None
+    result: Any = field(default=None, repr=False, compare=False)  # reading it may raise
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     traceback: str | None = None  # of a canvas: that of the step which failed
@@ -48,7 +49,7 @@ class Record(Lazy):
         about, retries = (row.id, row.key, row.task, row.outcome, row.reason), (row.retry_of, row.retried_as)
         record = cls(*about, *times, row.attempts, row.parent_id, row.batch_id, row.run, *retries)
         return record._later(
-            result=lambda: stored.result(store.read, store.app, row.result),
+            result=lambda: stored.result(store.read, store.app, results.held_for(row)),
             args=lambda: call()["args"],
             kwargs=lambda: call()["kwargs"],
             traceback=lambda: stored.traceback(store.read(partial(stored.cause, record=row)) if row.canvas else row),

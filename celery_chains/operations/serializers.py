@@ -151,7 +151,9 @@ def record(operator: Operator, row: RecordRow) -> Json:
 
 def _record(operator: Operator, row: RecordRow, whole: bool) -> Json:
     view = Record.of(row, operator.scope)
-    shape = _keyed(view, "args", "kwargs", "result", "traceback") | {"result": _result(operator, row.result, whole)}
+    shape = _keyed(view, "args", "kwargs", "result", "traceback") | {
+        "result": _result(operator, results.held_for(row), whole)
+    }
     shape |= {name: value for name, value in _call(operator, row.task, row.message).items() if name != "options"}
     shape["traceback"] = view.traceback if whole or not row.canvas else None
     if row.outcome != Outcome.DISCARDED:  # whose reason names a parent and an outcome, and quotes no error

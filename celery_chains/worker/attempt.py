@@ -11,7 +11,7 @@ from celery import states
 from celery.exceptions import SoftTimeLimitExceeded
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import claims, history, notices, outbox, values
+from beatstore.engine import claims, history, notices, outbox, results, values
 from beatstore.engine.admission import CannotWait
 from beatstore.engine.claims import Claimant, PlainRun
 from beatstore.engine.completions import Report, ReportKind
@@ -21,7 +21,7 @@ from beatstore.model.errors import ChainsError, NotFound, StoreUnavailable
 from beatstore.model.events import EventKind
 from beatstore.model.rows import NO_PAYLOAD, FiringRow, RecordRow
 from beatstore.model.text import as_reason, error_text
-from celery_chains.broker import call_context, final_states
+from celery_chains.broker import call_context, final_states, result_backend
 from celery_chains.broker.header import ERRBACK, FiringHeader
 from celery_chains.core import codec, endings
 from celery_chains.core.context import Context
@@ -247,6 +247,8 @@ class Attempt:
         if next_attempt.kind is None:
             ending = endings.ending_of(state, value, self.context._traceback)
             self.backend_error.add_to(ending, self.task, value)
+            if ending.result_error and result_backend.keeps_result(self.task, self.request):
+                ending.result, ending.result_error = results.IN_BACKEND + self.id, None
             return self.end(ending)
         if state == states.SUCCESS and next_attempt.kind == ReportKind.RETRY and not self.task.ignore_result:
             with contextlib.suppress(Exception):  # after retry(throw=False): Celery never stores over a success

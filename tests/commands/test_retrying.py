@@ -91,19 +91,23 @@ def test_what_a_lost_parent_parked_waits_again(shop):
     assert child.wait(5).parent_id == again.id
 
 
-def test_a_child_parked_for_a_result_forgets_the_first_payload(shop):
+@pytest.mark.parametrize("ignored", [True, False], ids=["never in the backend", "gone from the backend"])
+def test_a_child_parked_for_a_result_forgets_the_first_payload(shop, ignored):
     def step(task):
         current().payload["tries"] = tries = len(shop.of("step"))
         return "x" * 2**20 if tries == 1 else "small"
 
-    task = shop.task("step", step)
-    _, chains = shop.start()
+    task = shop.task("step", step, ignore_result=ignored)
+    sim, chains = shop.start()
     job = chains.enqueue(task)
-    child = job.then(shop.ok, pass_result=True, payload={"own": 1})
+    child = job.then(shop.ok, pass_result=True, payload={"own": 1}, delay=10)
     job.wait(5)
+    shop.app.backend.forget(job.id)
+    sim.advance(10)
     assert chains.get(child).state == "error"
     chains.retry(job)
-    child.wait(5)
+    assert shop.app.AsyncResult(child.id).state == "PENDING"
+    assert (child.wait(60).outcome, chains.get_run(child).outcome) == ("succeeded", "succeeded")
     assert (shop.runs[-1].args, shop.runs[-1].context.payload) == (("small",), {"tries": 2, "own": 1})
 
 

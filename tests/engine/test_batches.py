@@ -93,15 +93,14 @@ def test_cancelling_a_batch_stops_what_has_not_finished(shop):
     assert not batch.cancel()
 
 
-def test_results_too_large_together_park_only_the_child_that_asks_for_them(shop):
+def test_a_list_of_results_has_no_limit(shop):
     big = shop.task("big", lambda task: "x" * 600_000)
     look = shop.task("look", lambda task: [len(each.result) for each in current().parent.members()])
     _, chains = shop.start()
     batch = chains.batch([big.s(), big.s()])
     asks, reads = batch.then(shop.ok, pass_result=True), batch.then(look)
     assert reads.wait(5).result == [600_000, 600_000]
-    assert chains.get(asks).state == "error"
-    assert "members()" in chains.get(asks).reason
+    assert (asks.wait(5).outcome, shop.of("ok")[0].args == (["x" * 600_000] * 2,)) == ("succeeded", True)
 
 
 def test_a_bad_member_or_too_many_store_nothing(warm):

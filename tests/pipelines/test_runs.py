@@ -55,7 +55,7 @@ def test_a_failure_fails_the_run_although_a_handler_ran_and_the_handler_sees_the
 def test_a_parked_step_ends_its_run_and_a_reset_or_a_late_continuation_opens_it_again(shop):
     sim, chains = shop.start()
     ended = shop.listen("run_finished", lambda outcome, **_: outcome)
-    big = chains.enqueue(shop.task("big", lambda task: "x" * 2**20))
+    big = chains.enqueue(shop.task("big", lambda task: "x" * 2**20, ignore_result=True))
     parked = big.then(shop.ok, pass_result=True)
     parked.then(shop.ok)
     run = chains.get_run(big).wait()
@@ -65,6 +65,7 @@ def test_a_parked_step_ends_its_run_and_a_reset_or_a_late_continuation_opens_it_
         Progress(3, 1, 1, 1),
     )
     sim.advance(100 * DAY)
+    shop.app.backend.store_result(big.id, "found", "SUCCESS")
     chains.reset(parked)
     assert (chains.get_run(big).outcome, run.wait().outcome) == (None, "succeeded")
     big.then(shop.bad, on=On.FAILURE)
