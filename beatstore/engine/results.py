@@ -49,7 +49,7 @@ def _pieces(tx: Tx, stored: str, backend: Backend | None) -> Iterator[str]:
         elif item[0] != IN_BACKEND:
             yield values.read(tx, item)
         elif backend is None:
-            raise NotFound(f"The result of {item[1:]} could not be kept: it is larger than 1 MiB, or is not JSON.")
+            raise NotFound(f"The result of {item[1:]} is not in the store: it is larger than 1 MiB, or is not JSON.")
         elif missed_results.has(tx, item[1:]):  # asked first, since it is dropped only once the backend has it
             raise missed_results.NotYetGiven(item[1:])
         else:

@@ -96,7 +96,8 @@ class Simulation:
         ours["for_clients"] = runtime
         keep(mock.patch.dict(vars(runtime), ours))
         self._producer = InlineProducer(lambda: self._now)
-        backend = CacheBackend(app=app, backend="memory")
+        backend: Any = CacheBackend(app=app, backend="memory")
+        backend.task_keyprefix += backend.key_t(new_id())  # all such backends of a process share one memory
         keep(apps.standing_in(app, lambda: self.now.astimezone(app.timezone), self._producer, backend))
         keep(mock.patch.dict(app.conf.changes, task_always_eager=False))
         keep(apps.as_current(app))

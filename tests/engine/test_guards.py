@@ -182,7 +182,7 @@ def test_two_nodes_do_not_take_one_notice(office):
     office.chains.enqueue(office.work, hold=True).cancel()
 
     def take_notices(tx):
-        return notices.take(tx, office.chains._runtime.name, 10, MINUTE)
+        return notices.take(tx, office.chains._runtime.name, False, 10, MINUTE)
 
     with racing(office, office.database.connect()) as (tx, rival):
         first = take_notices(tx)

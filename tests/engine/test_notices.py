@@ -5,7 +5,7 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from celery import chain, chord, group
+from celery import Celery, chain, chord, group
 from celery.backends.cache import CacheBackend
 from celery.exceptions import Ignore, TaskError
 
@@ -16,6 +16,7 @@ from celery_chains import Cancelled, Trigger, continues_after
 from celery_chains.broker import final_states
 from celery_chains.node.errands import Errands
 from celery_chains.node.notifier import Notifier
+from celery_chains.testing import Simulation
 from tests.support.waiting import TIMEOUT
 
 
@@ -365,3 +366,17 @@ def test_an_errand_that_fails_leaves_the_next_a_new_thread():
     first, second, failed, last = (errands.submit(work) for work in works)
     assert first.result(TIMEOUT) is second.result(TIMEOUT) is not last.result(TIMEOUT)
     assert isinstance(failed.exception(), ZeroDivisionError)
+
+
+def test_a_simulation_has_no_result_of_an_earlier_one():
+    app = Celery("shop", set_as_current=False)
+
+    @app.task(shared=False)
+    def echo(value):
+        return value
+
+    for value in ("first", "second"):
+        with Simulation(app) as sim:
+            echo.apply_async([value], task_id="same")
+            sim.advance()
+            assert app.AsyncResult("same").result == value
