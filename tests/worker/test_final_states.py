@@ -10,7 +10,7 @@ from celery.exceptions import TaskRevokedError
 from tests.support.brokers import new_result_backend
 from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.worker.support import QUICK, Flower, impatient_backend, new_shop
+from tests.worker.support import QUICK, SHOP, Flower, impatient_backend, new_shop
 
 UNSTARTED = {
     "delayed": lambda shop: shop.chains.enqueue(shop.call("return"), delay=3600),
@@ -127,7 +127,8 @@ def test_a_backend_that_is_silent_holds_up_no_other_duty():
 
 
 def test_a_step_that_needs_a_result_from_a_silent_backend_holds_up_no_other_job():
-    with Redis() as backend, new_shop("sqlite", "redis", QUICK | {"result_backend": backend.url}) as shop:
+    source = SHOP.read_text() + "from celery_chains.node import backend_reader\nbackend_reader.REPLY_TIMEOUT = 2\n"
+    with Redis() as backend, new_shop("sqlite", "redis", QUICK | {"result_backend": backend.url}, source) as shop:
         worker = shop.open()
         job = shop.chains.enqueue(chain(shop.call("large"), shop.module.add.s("!").set(wait_for="go")))
         wait_until(lambda: list(shop.chains.history(task="shop.act")))
@@ -135,7 +136,7 @@ def test_a_step_that_needs_a_result_from_a_silent_backend_holds_up_no_other_job(
         backend.process.freeze()
         shop.chains.emit("go")
         shop.scheduler.wait_for_log("waits for its parent's result. The result backend does not answer.")
-        shop.wait_sent(shop.chains.enqueue(shop.call("return"), delay=6))
+        shop.wait_sent(shop.chains.enqueue(shop.call("return"), delay=1))
         backend.process.thaw()
         shop.worker()
         assert shop.app.AsyncResult(job.id).get(TIMEOUT).endswith("é!")
