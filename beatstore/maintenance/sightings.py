@@ -25,6 +25,12 @@ def on_queue(tx: Tx, app: str, queue: str) -> Sighting | None:
     return Sighting(*rows[0]) if rows else None
 
 
+def any_present(tx: Tx, app: str) -> bool:
+    """Whether the last look found such a worker on a queue that firings go to."""
+    query = "SELECT 1 FROM {sightings} s JOIN {lanes} l ON l.app = s.app AND l.queue = s.queue "
+    return bool(tx.rows(query + "WHERE s.app = :app AND s.gone_at IS NULL LIMIT 1", app=app))
+
+
 def end_as_lost(tx: Tx, firing: FiringRow, trigger: TriggerRow | None, seen: Sighting) -> None:
     why = f"The worker {seen.worker} serves its queue and does not report, so it may have run there."
     ending = Ending(

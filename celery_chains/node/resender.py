@@ -47,7 +47,9 @@ class Resender:
         now, lanes = self.dispatcher.read(lambda tx: (tx.now, resending.lanes(tx, self.app)))
         self._evidence = {lane[:2]: self._evidence[lane[:2]] for lane in lanes if lane[:2] in self._evidence}
         if self.watches:
-            self._look_for_workers(time.monotonic() - self._watch_every)
+            # All that is sent until a look misses such a worker may be called lost, so its leaving is watched closely.
+            present = self.dispatcher.read(partial(sightings.any_present, app=self.app))
+            self._look_for_workers(self._round_began - (0 if present else self._watch_every))
         for lane in lanes:
             if lane.overdue_at <= now:
                 yield from self._review(lane, now)

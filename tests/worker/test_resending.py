@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from beatstore.engine import polling
+from beatstore.maintenance import resending, sightings
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.resender import Resender
 from tests.faults import points
@@ -402,3 +403,18 @@ def test_a_look_for_such_workers_counts_only_if_it_began_after_the_message_was_m
         wait_until(lambda: shop.runs(job))
         miss_it()
         assert (job.wait(0).outcome, len(shop.runs(job))) == ("lost", 1)
+
+
+@pytest.mark.parametrize(
+    ("store", "ours"), [("sqlite", False), ("sqlite", True), ("postgres", True), ("mariadb", True)]
+)
+def test_the_next_round_notices_that_such_a_worker_has_left_a_queue_that_firings_go_to(store, ours):
+    with new_shop(store, settings={"chains_resend_after": 3600}) as shop:
+        queue, dispatcher = shop.broker.default_queue, Dispatcher(shop.chains._runtime)
+        resender = Resender(dispatcher, watches=True)
+        list(resender.resend())
+        dispatcher.run(lambda tx: resending.note_received(tx, "shop", queue if ours else "another", 0, 1))
+        dispatcher.run(lambda tx: sightings.note(tx, "shop", {queue: "rolled@back"}))
+        list(resender.resend())
+        sighting = dispatcher.read(lambda tx: sightings.on_queue(tx, "shop", queue))
+        assert sighting.may_have_taken(dispatcher.read(lambda tx: tx.now) + 1) != ours
