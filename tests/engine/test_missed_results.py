@@ -8,9 +8,12 @@ from celery import chain, group
 from celery.exceptions import TaskError
 
 from beatstore.engine import missed_results
-from celery_chains import Limit, Trigger, continues_after
+from beatstore.engine.completions import Report, ReportKind
+from beatstore.engine.history import Ending
+from celery_chains import Limit, Outcome, Trigger, continues_after
 from celery_chains.broker import result_backend
 from celery_chains.node.notifier import Notifier
+from celery_chains.worker.spool import MainSpool
 from tests.operations.test_explanations import problems, why
 
 LARGE = "é\0" * 2**19 + "end"
@@ -148,3 +151,12 @@ def test_doctor_names_a_backend_that_has_lacked_a_result_for_long(shop, cli, ref
     assert "1 state is waiting for the result backend" in problems(cli, "--only", "results")["results"]
     sim.advance()
     assert problems(cli, "--only", "results") == {}
+
+
+def test_a_worker_holds_one_in_memory_only_until_it_is_recorded(tmp_path):
+    spool, report = MainSpool(tmp_path), Report(ReportKind.ENDED, "id", "token", 1, Ending(Outcome.SUCCEEDED))
+    report.ending.missed_result = "large"
+    spool.put(report)
+    assert [each.ending.missed_result for each in spool.waiting()] == ["large"]
+    spool.keep(report, recorded=True)
+    assert spool.recorded("token").ending.missed_result is None
