@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from beatstore.db import threads
@@ -15,8 +15,9 @@ from beatstore.db import threads
 #: Seconds. Well above the longest wait for a lock, and short enough for work to resume within half a minute.
 REPLY_TIMEOUT = 20
 
-#: For each connection that waits for a reply, the seconds that have passed. A frozen process counts none.
-_waiting: dict[Any, Iterator[int]] = {}
+#: For each that waits for a reply: the seconds that have passed, its limit, and what to do then. A frozen process
+#: counts none.
+_waiting: dict[Any, tuple[Iterator[int], float, Callable[[Any], None]]] = {}
 _watchers: set[object] = set()
 
 
@@ -27,24 +28,29 @@ def cut(connection: Any) -> None:
 
 def start(connection: Any) -> None:
     """Cut this libpq connection unless `stop` is called in time."""
-    _waiting[connection] = itertools.count(1)
+    watch(connection, REPLY_TIMEOUT, cut)
+
+
+def watch(waiter: Any, seconds: float, overdue: Callable[[Any], None]) -> None:
+    """Call `overdue(waiter)` from another thread, unless `stop` is called in time. It must not wait."""
+    _waiting[waiter] = itertools.count(1), seconds, overdue
     if not _watchers:
         _watchers.add(_watch)
         threads.start(_watch)
 
 
-def stop(connection: Any) -> None:
-    _waiting.pop(connection, None)
+def stop(waiter: Any) -> None:
+    _waiting.pop(waiter, None)
 
 
 def _watch() -> None:
-    """Runs only while some connection waits, so an idle process has no thread of ours."""
+    """Runs only while something waits, so an idle process has no thread of ours."""
     while True:
         threads.sleep(1)
-        for connection, seconds in list(_waiting.items()):
-            if next(seconds) > REPLY_TIMEOUT:
-                stop(connection)
-                cut(connection)
+        for waiter, (seconds, limit, overdue) in list(_waiting.items()):
+            if next(seconds) > limit:
+                stop(waiter)
+                overdue(waiter)
         if not _waiting:
             _watchers.clear()  # before the second look, or a wait that began just now would have no watcher
             if not _waiting or _watchers:

@@ -10,6 +10,8 @@ from typing import Protocol
 
 from beatstore.db.dialects.base import LOCK_WAIT
 
+BRIEFLY = 2.0  # seconds; work that takes longer is waiting for a server, which holds no lock that a child needs
+
 
 class _Pool(Protocol):
     def before_fork(self) -> None: ...

@@ -59,6 +59,14 @@ class Report:
     plain: PlainRun | None = None  # given if the run may never have been adopted
     unclaimed: bool = False  # it ran, and the store does not have its claim
 
+    @classmethod
+    def not_started(
+        cls, id: str, token: str, attempt: int, sends: int, why: str, delay: int = 0, expires_at: int | None = None
+    ) -> Report:
+        """The report that has the store send the attempt again. Only the reason of its ending is read."""
+        ending = Ending(Outcome.NOT_EXECUTED, why)
+        return cls(ReportKind.NOT_STARTED, id, token, attempt, ending, delay=delay, sends=sends, expires_at=expires_at)
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 

@@ -1,7 +1,6 @@
 """What follows the commit of an ending to which Celery itself gives no final state."""
 
 import logging
-import time
 from collections.abc import Sequence
 
 from celery import states
@@ -15,7 +14,7 @@ from beatstore.model.errors import ChainsError, NotFound, StoreUnavailable
 from beatstore.model.events import Event, EventKind
 from beatstore.model.rows import RecordRow
 from beatstore.model.text import error_text
-from celery_chains.broker import result_backend
+from celery_chains.broker import backend_calls, result_backend
 from celery_chains.broker.publisher import Publisher
 from celery_chains.compat import task_locks
 from celery_chains.core import stored
@@ -70,15 +69,12 @@ def show_for_client(runtime: Runtime, events: Sequence[Event]) -> None:
     )
 
 
-def tell_backend(runtime: Runtime, left: Sequence[NoticeRow]) -> None:
-    """One that has kept this process waiting in vain is left to the nodes for ten times as long."""
-    if left and (began := time.monotonic()) >= runtime.backend_back_off:
+def tell_backend(runtime: Runtime, left: Sequence[NoticeRow], call: result_backend.Call = backend_calls.call) -> None:
+    if left and not backend_calls.is_silent(runtime.app):
         try:
-            result_backend.tell_own(runtime, left)
+            result_backend.tell_own(runtime, left, call)
         except Exception as error:
             log(logging.WARNING, f"A node will tell the result backend later: {error_text(error)}")
-            if (lost := time.monotonic() - began) > 1:
-                runtime.backend_back_off = began + 11 * lost
 
 
 def show(publisher: Publisher, record: RecordRow, worker: str | None) -> None:

@@ -60,6 +60,10 @@ class _Sending(threading.local):
 _sending = _Sending()
 
 
+def _is_sending() -> bool:
+    return _sending.firing is not None
+
+
 def add_header(
     headers: dict[str, Any], exchange: Any, routing_key: str, declare: Any, properties: dict[str, Any], **_: Any
 ) -> None:
@@ -255,7 +259,7 @@ class Publisher:
         task_locks.prepare(task)
         try:
             # Nobody here will read the result, and the backend may be down.
-            apps.skip_result_subscription(self.runtime.app.backend, lambda: _sending.firing is not None)
+            apps.skip_result_subscription(self.runtime.app.backend, _is_sending)
             with task_locks.not_asked(None if firing.leases == 1 and not firing.started_at else task):
                 send(firing, producer)
         except transports.Refused as refusal:

@@ -9,10 +9,15 @@ from celery.backends.rpc import RPCBackend
 from celery_chains.compat import transports
 
 
+def backend_kind(app: Any) -> str:
+    """Such as `redis` or `rpc`, or empty if the app has no result backend. It builds none, since that may connect."""
+    kind = str(app.backend_cls or app.conf.result_backend or "").partition(":")[0]
+    return "" if kind == "disabled" else kind
+
+
 def address(app: Any) -> dict[str, str]:
-    """What to add to a job's stored message, so that its result comes to this thread. It builds no backend."""
-    by_rpc = str(app.backend_cls or app.conf.result_backend).partition(":")[0] == "rpc"
-    return {"reply_to": app.thread_oid} if by_rpc and not app.current_worker_task else {}
+    """What to add to a job's stored message, so that its result comes to this thread."""
+    return {"reply_to": app.thread_oid} if backend_kind(app) == "rpc" and not app.current_worker_task else {}
 
 
 def only_replies(backend: Any) -> bool:

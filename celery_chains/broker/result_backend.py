@@ -1,6 +1,6 @@
 """Bringing the result backend in line with the store, so that no `get()` hangs or gives what no longer holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,8 @@ STATES = {
     Outcome.FAILED: states.FAILURE,
 }
 _UNFINISHED = (states.PENDING, states.RECEIVED, states.STARTED, states.RETRY)
+#: How to call the backend of an app or a task, as in `backend_calls`.
+Call = Callable[[Any, Callable[[], None]], None]
 
 
 class NotTold(ChainsError):
@@ -47,7 +49,7 @@ def keeps_result(task: Any, request: Mapping[str, Any]) -> bool:
     return not (ignored or isinstance(backend, DisabledBackend) or replies.only_replies(backend))
 
 
-def tell_own(runtime: Runtime, left: Sequence[NoticeRow]) -> None:
+def tell_own(runtime: Runtime, left: Sequence[NoticeRow], call: Call) -> None:
     """Work off the notices that this process has just left. If it has no backend, a node may."""
     if not isinstance(runtime.app.backend, DisabledBackend):
 
@@ -55,10 +57,10 @@ def tell_own(runtime: Runtime, left: Sequence[NoticeRow]) -> None:
             return [notice for notice in left if ownership.is_ours(tx, notice, runtime.name)]
 
         for some in chunks(runtime.database.read(ours), STEP):
-            tell(runtime, some)
+            tell(runtime, some, call)
 
 
-def tell(runtime: Runtime, waiting: Sequence[NoticeRow]) -> None:
+def tell(runtime: Runtime, waiting: Sequence[NoticeRow], call: Call = lambda _, work: work()) -> None:
     """Work off a few notices. Raises NotTold at the first that the backend does not take."""
     while waiting:
         standings = runtime.database.read(partial(notices.standings, notices=waiting)) if _has_backend(runtime) else {}
@@ -68,7 +70,8 @@ def tell(runtime: Runtime, waiting: Sequence[NoticeRow]) -> None:
             for notice in waiting:
                 try:
                     if standing := standings.get(notice.record_id):
-                        _tell(runtime, notice, standing)
+                        task = runtime.tasks.get(standing.record.task) if standing.record.is_task else None
+                        call(task or runtime.app, partial(_tell, runtime, task, notice, standing))
                     told.append(notice)
                 except missed_results.NotYetGiven:
                     too_early.append(notice)
@@ -84,9 +87,8 @@ def _has_backend(runtime: Runtime) -> bool:
     return any(not isinstance(each.backend, DisabledBackend) for each in (runtime.app, *runtime.tasks.values()))
 
 
-def _tell(runtime: Runtime, notice: NoticeRow, standing: Standing) -> None:
+def _tell(runtime: Runtime, task: Any, notice: NoticeRow, standing: Standing) -> None:
     app, record = runtime.app, standing.record
-    task = runtime.tasks.get(record.task) if record.is_task else None
     backend, state = (task or app).backend, STATES.get(record.outcome)
     if state is None or isinstance(backend, DisabledBackend):
         return

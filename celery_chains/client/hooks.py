@@ -1,7 +1,6 @@
 """Where Celery first calls us: the signals that `Chains` and the decorators connect."""
 
 import functools
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -40,15 +39,13 @@ def _on_failure(task_id: str, einfo: Any = None, **_: Any) -> None:
 def _on_postrun(task: Any, task_id: str, state: str | None = None, retval: Any = None, **_: Any) -> None:
     firing = context.active.get()
     if firing is not None and firing.id == task_id and firing._on_end is not None:
-        if error := sys.exception():  # Celery sends this signal from a `finally`
-            firing._on_error(error)
         firing._on_end(state, retval)
     elif task.request.is_eager and task.app.conf.task_always_eager:
         eager.follow_links(task, state, retval)
 
 
 def _on_internal_error(task_id: str, exception: BaseException, **_: Any) -> None:
-    # With the result backend down, this is the only word of a task that raised.
+    # With the result backend down, this is the only word of a step of Celery's own canvas that raised.
     firing = context.active.get()
     if firing is not None and firing.id == task_id and firing._on_end is not None:
         error = _first_caught(exception)

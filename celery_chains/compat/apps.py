@@ -60,10 +60,14 @@ def forget_result(backend: Any, id: str) -> None:
 
 
 def skip_result_subscription(backend: Any, when: Callable[[], bool]) -> None:
-    """Keep Celery from subscribing to the result of what it sends. A second call changes nothing."""
-    if "on_task_call" not in vars(backend):
-        usual = backend.on_task_call
-        backend.on_task_call = lambda *args, **kwargs: None if when() else usual(*args, **kwargs)
+    """Keep Celery from subscribing to the results of what it sends. A second call changes nothing."""
+    for method in ("on_task_call", "add_pending_result"):
+        intercept(backend, method, _unless(when))
+
+
+@functools.cache
+def _unless(when: Callable[[], bool]) -> Callable[..., Any]:
+    return lambda usual, *args, **options: None if when() else usual(*args, **options)
 
 
 @contextlib.contextmanager

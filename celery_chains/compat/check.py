@@ -28,8 +28,8 @@ LIBRARIES = {
             "celery._state": "_tls.current_app _set_current_app",
             "celery.app.task": "Task.__trace__ Task._get_exec_options Task.on_replace Task.replace Task.start_strategy "
             "Task.Request Task.Strategy Task.signature_from_request",
-            "celery.app.trace": "TraceInfo.handle_failure build_tracer trace_ok_t",
-            "celery.backends.base": "Backend.on_task_call",
+            "celery.app.trace": "build_tracer trace_ok_t",
+            "celery.backends.base": "Backend.on_task_call BaseBackend.add_pending_result",
             "celery.bootsteps": "Blueprint().on_stopped",
             "celery.canvas": "Signature._type",
             "celery.concurrency.base": "BasePool.terminate_job",

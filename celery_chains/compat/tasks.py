@@ -1,6 +1,8 @@
 """What Celery keeps to itself about a task, and the tracer that runs one."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,7 @@ from celery.utils.functional import arity_greater
 
 #: Whether Celery records a failure for a task that raises `Reject` without requeue.
 RECORDS_REJECTION = celery.VERSION >= (5, 7)
+_OWN_PACKAGES = ("celery", "celery_chains", "kombu", "vine")
 
 
 def bound_to(signature: Any) -> Any:
@@ -83,11 +86,15 @@ def new_tracer(task: Any, app: Any, hostname: str) -> Any:
     return trace.build_tracer(task.name, task, app=app, hostname=hostname)
 
 
-def handle_failure(task: Any, request: Any, error: BaseException, with_backend: bool) -> None:
-    """What a tracer does once its task has raised: hooks and a log line, and with the backend a state and errbacks."""
-    trace.TraceInfo(states.FAILURE, error).handle_failure(
-        task, request, store_errors=with_backend, call_errbacks=with_backend
-    )
+def is_celerys_own_call(backend: Any) -> bool:
+    """Whether Celery is calling this backend as it starts or ends a task. It is not if the task's code lies between."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module in ("celery.app.trace", "celery.worker.request"):
+            return True
+        if module.partition(".")[0] not in _OWN_PACKAGES and frame.f_locals.get("self") is not backend:
+            break
+    return False
 
 
 def traced_as_ignored() -> Any:

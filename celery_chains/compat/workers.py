@@ -48,6 +48,13 @@ class RequestMixin(Request):
     def on_retried_after_death(self, error: Exception) -> None:
         """Called when Celery has sent the retry that `retry_on_worker_lost` asks for."""
 
+    def ask_backend(self, ask: Callable[[], Any]) -> Any:
+        """Called as Celery asks the result backend whether a task whose process has died had succeeded."""
+        return ask()
+
+    def _success_was_stored(self) -> Any:  # only Celery 5.7 and later call it
+        return self.ask_backend(super()._success_was_stored)  # type: ignore[misc]
+
     def _retry_worker_lost(self, error: Exception, *args: Any) -> bool:  # only Celery 5.7 and later call it
         retried: bool = super()._retry_worker_lost(error, *args)  # type: ignore[misc]
         if retried:

@@ -75,7 +75,6 @@ class Context:
     _run_id: str | None = field(default=None, repr=False)
     _on_progress: Callable[[object, object, object], None] = field(default=lambda *_: None, repr=False)
     _traceback: str | None = field(default=None, repr=False)
-    _on_error: Callable[[BaseException], None] = field(default=lambda _: None, repr=False)
     _why_stop: Callable[[], str | None] = field(default=lambda: None, repr=False)
     _on_end: Callable[[str | None, Any], None] | None = field(default=None, repr=False)
 

@@ -34,8 +34,6 @@ class Runtime:
         self.fallback_url: str | None = None
         #: Called over and over while a caller waits for a job. A Simulation moves its clock here.
         self.pass_time: Callable[[float], float] | None = None
-        #: Until when, on the monotonic clock, this process leaves the result backend to the nodes.
-        self.backend_back_off = 0.0
 
     @property
     def name(self) -> str:

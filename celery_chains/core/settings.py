@@ -53,8 +53,13 @@ class Settings(BaseModel, frozen=True):
     schedule_files: Annotated[tuple[Path, ...], BeforeValidator(_paths)] = ()
 
     @property
+    def try_again_after(self) -> timedelta:
+        """How long a firing waits that cannot be sent or run just now."""
+        return self.resend_after / 4
+
+    @property
     def heartbeat(self) -> timedelta:
-        return min(self.lost_after / 15, self.resend_after / 4)
+        return min(self.lost_after / 15, self.try_again_after)
 
     @classmethod
     def of(cls, app: Any) -> Settings:

@@ -47,16 +47,17 @@ def call(read: Read, app: Any, message: str | None) -> dict[str, Any]:
     """A stored call. It has at least `args` and `kwargs`, which are empty if the message was not kept."""
     if (message := _whole(read, message)) and (first := inheritance.first_to_read(message)):
         with contextlib.suppress(NotFound):
-            message = inheritance.with_first(message, result_text(read, app, first))
+            message = inheritance.with_first(message, result_text(read, first, partial(from_backend, app)))
     return codec.loads(message) or {"args": [], "kwargs": {}}
 
 
-def result_text(read: Read, app: Any, reference: str) -> str:
-    return str(read(partial(results.read, stored=reference, backend=partial(from_backend, app))))
+def result_text(read: Read, reference: str, backend: results.Backend) -> str:
+    return str(read(partial(results.read, stored=reference, backend=backend)))
 
 
 def result(read: Read, app: Any, stored: str | None) -> Any:
-    return codec.loads(result_text(read, app, str(stored)) if results.is_reference(stored) else stored)
+    is_reference = results.is_reference(stored)
+    return codec.loads(result_text(read, str(stored), partial(from_backend, app)) if is_reference else stored)
 
 
 def payload(read: Read, stored: str) -> Any:

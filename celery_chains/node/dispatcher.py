@@ -6,28 +6,26 @@ import math
 import threading
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import childless, completions, inheritance, outbox, ownership, polling, results, trigger_state
-from beatstore.engine.completions import Report, ReportKind
-from beatstore.engine.history import Ending
+from beatstore.engine import childless, completions, outbox, ownership, polling, results, trigger_state
+from beatstore.engine.completions import Report
 from beatstore.engine.outbox import Receipt
-from beatstore.model import SECOND, Outcome, micros
+from beatstore.model import SECOND, micros
 from beatstore.model.cluster_rows import NoticeRow
-from beatstore.model.errors import LockBusy, NotFound, StoreUnavailable
+from beatstore.model.errors import LockBusy, StoreUnavailable
 from beatstore.model.events import EventKind
 from beatstore.model.rows import FiringRow
-from celery_chains.broker import final_states
-from celery_chains.broker.publisher import Published, Publisher
+from celery_chains.broker import backend_calls, final_states
+from celery_chains.broker.publisher import Publisher
 from celery_chains.broker.sending import send_stored
 from celery_chains.client.scopes import Scope
 from celery_chains.core import stored
 from celery_chains.core.events import announce, log
 from celery_chains.core.runtime import Runtime
+from celery_chains.node import large_results
 from celery_chains.node.locks import BRIEF_WAIT, USUAL_WAIT, Blocked
 
 T = TypeVar("T")
@@ -47,9 +45,12 @@ class Dispatcher:
         #: Beat replaces these two, since it alone can send `beat_schedule` entries.
         self.can_send: Callable[[FiringRow], bool] = lambda firing: not firing.entry or bool(firing.next_message)
         self.send: Callable[[FiringRow, Any], None] = functools.partial(send_stored, runtime)
+        app, call = runtime.app, backend_calls.call_here if worker else backend_calls.call
         #: A node replaces these two, since it must not wait for the result backend.
-        self.read_backend: results.Backend = functools.partial(stored.from_backend, runtime.app)
-        self.tell_backend: Callable[[list[NoticeRow]], None] = functools.partial(final_states.tell_backend, runtime)
+        self.read_backend: results.Backend = lambda id: call(app, functools.partial(stored.from_backend, app, id))
+        self.tell_backend: Callable[[list[NoticeRow]], None] = lambda left: final_states.tell_backend(
+            runtime, left, call
+        )
         self.marks_later = worker is not None
         self._unmarked: list[Receipt] = []
         self._marking = False
@@ -150,7 +151,7 @@ class Dispatcher:
         return [] if self.publisher.backing_off else self.run(lambda tx: polling.send_due(tx, ids))
 
     def _publish(self, firings: list[FiringRow], until: float) -> None:
-        published, put_off = self._publish_whole(firings, until)
+        published, put_off = large_results.publish(self.publisher, firings, self.send, until, self.read_backend)
         self._unmarked += published.receipts
         if not self.marks_later or time.monotonic() > until - _MARK_DELAY:
             self.mark_sent()
@@ -162,44 +163,6 @@ class Dispatcher:
             self.run(functools.partial(completions.unsendable, id=firing.id, sends=firing.sends, ending=ending))
         for report in put_off:
             self.run(functools.partial(completions.record, report=report))
-
-    def _publish_whole(self, firings: list[FiringRow], until: float) -> tuple[Published, list[Report]]:
-        """Those that wait for a large result get it now, and go one at a time so that one copy is in memory.
-
-        Also returns the reports that put off those whose result cannot be read just now.
-        """
-        put_off: list[Report] = []
-        by_result: dict[str | None, list[FiringRow]] = defaultdict(list)
-        for firing in firings:
-            by_result[inheritance.first_to_read(firing.next_message or firing.message)].append(firing)
-        whole = by_result.pop(None, None)
-        published = self.publisher.publish(whole, self.send, until) if whole else Published()
-        for reference, waiting in by_result.items():
-            try:
-                first = self.runtime.database.read(
-                    functools.partial(results.read, stored=str(reference), backend=self.read_backend)
-                )
-            except NotFound as error:
-                published.unsendable += [(firing, Ending(Outcome.NOT_EXECUTED, str(error))) for firing in waiting]
-                continue
-            except StoreUnavailable as error:
-                log(logging.WARNING, f"{waiting[0].task}[{waiting[0].id}] waits for its parent's result. {error}")
-                put_off += [self._put_off(firing, f"It waits for its parent's result. {error}") for firing in waiting]
-                if time.monotonic() > until:
-                    break
-                continue
-            for firing in waiting:
-                self.publisher.publish([firing], functools.partial(self._send_with, first), until, published)
-                if time.monotonic() > until:
-                    return published, put_off
-        return published, put_off
-
-    def _put_off(self, firing: FiringRow, why: str) -> Report:
-        delay, ending = micros(self.runtime.settings.resend_after / 4), Ending(Outcome.NOT_EXECUTED, why)
-        return Report(ReportKind.NOT_STARTED, firing.id, "", firing.attempt, ending, delay=delay, sends=firing.sends)
-
-    def _send_with(self, first: str, firing: FiringRow, producer: Any) -> None:
-        self.send(replace(firing, message=inheritance.with_first(str(firing.message), first)), producer)
 
     def _mark_later(self) -> None:
         while self._marking:

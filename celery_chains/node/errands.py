@@ -10,8 +10,6 @@ from beatstore.db import forking
 
 T = TypeVar("T")
 
-FORK_WAIT = 2.0  # seconds; work that takes longer is waiting for a server, which holds no lock that a child needs
-
 
 class Errands:
     """One at a time, in order. Unlike a ThreadPoolExecutor's, its thread does not keep the process from exiting."""
@@ -35,7 +33,7 @@ class Errands:
         while True:
             work, future = self._waiting.get()
             try:
-                with forking.no_fork(FORK_WAIT):
+                with forking.no_fork(forking.BRIEFLY):
                     future.set_result(work())
             except Exception as error:
                 future.set_exception(error)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from importlib.machinery import PathFinder
 from itertools import accumulate
 from typing import Any
@@ -25,9 +26,8 @@ from beatstore.model.states import NodeKind
 from beatstore.model.text import error_text
 from celery_chains.client import declared
 from celery_chains.core.events import log
-from celery_chains.node.backend_reader import BackendReader
+from celery_chains.node import large_results
 from celery_chains.node.dispatcher import Dispatcher
-from celery_chains.node.errands import FORK_WAIT
 from celery_chains.node.upkeep import Upkeep
 
 PULSE = 0.5  # seconds between the upkeep thread's calls of `on_pulse`
@@ -56,7 +56,7 @@ class Node:
     def __init__(self, dispatcher: Dispatcher, kind: NodeKind, name: str, queues: Iterable[str] = ()) -> None:
         self.dispatcher, self.runtime = dispatcher, dispatcher.runtime
         self.upkeep = Upkeep(dispatcher, watches=kind == NodeKind.SCHEDULER and declared.reports(self.runtime))
-        dispatcher.read_backend = BackendReader(self.runtime.app).read
+        dispatcher.read_backend = partial(large_results.read_for_node, self.runtime.app)
         dispatcher.tell_backend = self.upkeep.notifier.wake
         self.row = NodeRow(new_id(), kind, name[:255], self.runtime.name, micros(self.runtime.settings.lost_after))
         self.row.tasks, self.row.queues = json.dumps(sorted(self.runtime.tasks)), json.dumps(sorted(queues))
@@ -121,7 +121,7 @@ class Node:
     def try_duty(self, duty: Callable[[], object]) -> bool:
         """Run `duty`, and return whether it worked. No error may end a node's threads."""
         try:
-            with forking.no_fork(FORK_WAIT):
+            with forking.no_fork(forking.BRIEFLY):
                 duty()
         except StoreUnavailable:  # the dispatcher has logged it
             return False

@@ -4,8 +4,8 @@ import json
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from beatstore.db import versions
 from beatstore.db.transaction import Tx
@@ -17,7 +17,7 @@ from beatstore.model.rows import TriggerRow
 from beatstore.model.states import NodeKind
 from beatstore.model.text import error_text, masked
 from beatstore.queries import listings, stats
-from celery_chains.broker import routing
+from celery_chains.broker import backend_calls, replies, routing
 from celery_chains.broker.publisher import Publisher
 from celery_chains.client.plugins import FOLLOW_ROWS, has_rows, unfollowed_rows
 from celery_chains.compat import transports
@@ -32,7 +32,7 @@ CHECKS = (
 )
 
 _SAMPLE = 500
-_BROKER_TIMEOUT = 3
+_TIMEOUT = 3
 
 
 @dataclass(frozen=True)
@@ -110,15 +110,25 @@ def _schema(operator: Operator) -> _Verdict:
 def _broker(operator: Operator) -> _Verdict:
     where, fix = "The broker", "Check broker_url, and that the broker is running. Firings wait in the store meanwhile."
     try:
-        with operator.app.connection_for_write(connect_timeout=_BROKER_TIMEOUT) as connection:
+        with operator.app.connection_for_write(connect_timeout=_TIMEOUT) as connection:
             where = connection.as_uri()
             # Redis goes by these in place of connect_timeout, and would wait for good on a frozen server.
-            limits = transports.fail_fast_options(connection.transport.driver_type, _BROKER_TIMEOUT)
+            limits = transports.fail_fast_options(connection.transport.driver_type, _TIMEOUT)
             connection.transport_options = {**connection.transport_options, **limits}
             connection.ensure_connection(max_retries=0)
     except Exception as error:  # each transport has errors of its own
         return PROBLEM, f"{where} cannot be reached: {error_text(error)}", fix
     return OK, f"{where} answers."
+
+
+def _backend_trouble(app: Any) -> str | None:
+    try:
+        backend_calls.call_aside(app, partial(backend_calls.ask, app), _TIMEOUT)
+    except backend_calls.Silent as error:
+        return str(error)
+    except Exception as error:  # each backend has errors of its own
+        return f"The result backend cannot be reached: {error_text(error)}"
+    return None
 
 
 def _ask_workers(operator: Operator) -> list[_Worker]:
@@ -244,8 +254,14 @@ class _Examination:
 
     def results(self) -> _Verdict:
         runtime = self.operator.runtime
-        if not runtime.app.conf.result_backend and not runtime.app.backend_cls:
+        if not replies.backend_kind(runtime.app):
             return SKIPPED, "This app has no result backend."
+        if replies.backend_kind(runtime.app) != "rpc" and (trouble := _backend_trouble(runtime.app)):
+            return (
+                PROBLEM,
+                trouble,
+                "See that it runs and can be reached. Plain tasks wait for it, and may fill the workers.",
+            )
         untold = stats.untold(self.tx, runtime.name, _SAMPLE)
         if untold.age > micros(runtime.settings.resend_after):
             late = words.span(untold.age / SECOND)

@@ -66,9 +66,8 @@ class InlineWorker:
         request.pop(HEADER, None)
         if task is None:
             if delivery:
-                self._record(
-                    deliveries.refusal(delivery, id, deliveries.unknown_task(name), self.runtime.settings.resend_after)
-                )
+                why = deliveries.unknown_task(name)
+                self._record(deliveries.refusal(delivery, id, why, self.runtime.settings.try_again_after))
         elif request["expires"] and micros(datetime.fromisoformat(request["expires"])) < self.clock():
             if delivery:
                 why = recovery.why_expired(delivery.header.attempt if delivery.header else request["retries"] + 1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -28,7 +29,7 @@ from celery_chains.core.context import Context
 from celery_chains.core.events import log
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.worker import errbacks, rerunning
-from celery_chains.worker.backend_errors import BackendError
+from celery_chains.worker.backend_writes import AttemptWrites, Write
 from celery_chains.worker.deliveries import Delivery, expiry, step_failure
 from celery_chains.worker.limiting import Limiting
 from celery_chains.worker.progress import Progress
@@ -60,8 +61,6 @@ class Attempt:
         self.id: str = request["id"]
         self.context = Context(self.id, task.name, args=tuple(request["args"]), kwargs=request["kwargs"])
         self.context._on_end, self.context._why_stop = self.on_end, self.why_stop
-        self.backend_error = BackendError(delivery, request)
-        self.context._on_error = self.backend_error.note
         self.progress = self.new_progress()
         self.context._store = TaskScope(self.runtime)
         self.next_attempt = RetryOrReplace(self.runtime, delivery, request)
@@ -70,6 +69,15 @@ class Attempt:
         self._call_context = call_context.to_pass_on(self.runtime.app, request) if delivery.linked else {}
         self.committed: list[Tx] = []
         self._began = self._asked_at = time.monotonic()
+        self._time_limit = (request.get("timelimit") or [None])[0] or task.time_limit or delivery.worker_info.time_limit
+        self.writes = AttemptWrites(
+            task, self.id, self._began + (self._time_limit or math.inf), self._is_void, self._end_before
+        )
+
+    @property
+    def is_tracked(self) -> bool:
+        """Whether the store will hear how it ends. It is known once the attempt is claimed."""
+        return bool(self.firing or self._unadopted or self._unclaimed)
 
     def new_progress(self) -> Progress:
         return Progress(self.runtime, self.id, self.delivery.token)
@@ -239,32 +247,27 @@ class Attempt:
         if state != states.SUCCESS and self.spool.has(self.delivery.token, ReportKind.REVOKED):
             self._superseded = True
             return  # the failure is only the signal that terminated it
-        if self.backend_error.can_wait:
-            self.record(self.backend_error.put_back(self.runtime.settings.resend_after))
-            self._reported = True
-            return
         next_attempt.on_end(state, value, self.task.acks_late)
         if next_attempt.kind is None:
             ending = endings.ending_of(state, value, self.context._traceback)
-            self.backend_error.add_to(ending, self.task, value)
+            self.writes.add_to(ending, value)
             if ending.result_error and result_backend.keeps_result(self.task, self.request):
                 ending.result, ending.result_error = results.IN_BACKEND + self.id, None
             return self.end(ending)
-        if state == states.SUCCESS and next_attempt.kind == ReportKind.RETRY and not self.task.ignore_result:
-            with contextlib.suppress(Exception):  # after retry(throw=False): Celery never stores over a success
-                self.task.backend.forget(self.id)
         cause = error_text(value) if isinstance(value, BaseException) else "the task asked for it"
         why = f"Attempt {next_attempt.attempt} gave way to another: {cause}"
         self._report(Ending(Outcome.CANCELLED, why), next_attempt.kind, next_attempt.message, next_attempt.delay)
 
-    def after_backend_error(self) -> None:
-        log(
-            logging.WARNING,
-            f"The result backend missed a state of {self.task.name}[{self.id}]: {self.backend_error.text}",
-        )
-        state, value = self._final_state or (states.RETRY, Exception())
-        if state == states.FAILURE and not (self.next_attempt.kind or self.backend_error.can_wait):
-            self.backend_error.fail(self.task, value)
+    def _end_before(self, write: Write) -> None:
+        """End the attempt from another thread, while its own still waits for the result backend."""
+        self.context._traceback = write.traceback
+        self.on_end(write.state, write.value)
+        self.follow_up()
+        self.committed, self._superseded = [], True
+
+    def _is_void(self, state: str | None) -> bool:
+        """Whether it is the success that follows `retry(throw=False)`. Celery would never store over that."""
+        return state == states.SUCCESS and self.next_attempt.kind == ReportKind.RETRY
 
     def would_mislead(self) -> bool:
         """Whether the event that Celery is about to send is wrong. Flower would keep it over the true last one."""
@@ -272,7 +275,7 @@ class Attempt:
         if state == states.RETRY:
             ended = (row.id for tx in self.committed for kind, row in tx.events if kind == EventKind.FINISHED)
             return self._superseded or self.id in ended
-        return state == states.SUCCESS and self.next_attempt.kind == ReportKind.RETRY  # retry(throw=False)
+        return self._is_void(state)
 
     def follow_up(self) -> None:
         for tx in self.committed:
@@ -288,7 +291,7 @@ class Attempt:
             self.record(step_failure(self.delivery, self.delivery.step_of, ending))
 
     def _report(self, ending: Ending, kind: ReportKind, message: str | None = None, delay: int = 0) -> None:
-        if self.firing or self._unadopted or self._unclaimed:
+        if self.is_tracked:
             if self._unadopted:
                 self._unadopted.age = int((time.monotonic() - self._began) * SECOND)
             ending = endings.with_payload(ending, self.context.payload)
@@ -307,11 +310,7 @@ class Attempt:
 
     def record(self, report: Report) -> None:
         """Commit the report. If the store cannot take it now, leave it to the main process and free the pool slot."""
-        # A hard time limit may end this process while it waits for the store.
-        limited = (
-            self.task.time_limit or (self.request.get("timelimit") or [None])[0] or self.delivery.worker_info.time_limit
-        )
-        if limited:
+        if limited := self._time_limit:  # which may end this process while it waits for the store
             self.spool.write(report)
         try:
             counted, tx = self.dispatcher.record(report, None if self.delivery.linked else self.firing)

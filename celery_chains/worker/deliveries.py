@@ -68,14 +68,16 @@ class Delivery(NamedTuple):
             linked,
         )
 
+    @property
+    def _attempt_and_sends(self) -> tuple[int, int]:
+        return (self.header.attempt, self.header.sends) if self.header else (0, 0)
+
     def report(self, kind: ReportKind, id: str, ending: Ending, **more: Any) -> Report:
-        attempt, sends = (self.header.attempt, self.header.sends) if self.header else (0, 0)
+        attempt, sends = self._attempt_and_sends
         return Report(kind, id, self.token, attempt, ending, sends=sends, **more)
 
-    def put_back(self, id: str, why: str, expires_at: int | None = None, delay: int = 0) -> Report:
-        """The report that has the store send the attempt again. Only the reason of its ending is read."""
-        ending = Ending(Outcome.NOT_EXECUTED, why)
-        return self.report(ReportKind.NOT_STARTED, id, ending, delay=delay, expires_at=expires_at)
+    def put_back(self, id: str, why: str, expires_at: int | None = None) -> Report:
+        return Report.not_started(id, self.token, *self._attempt_and_sends, why, expires_at=expires_at)
 
 
 def expiry(request: Mapping[str, Any]) -> int | None:
@@ -111,11 +113,11 @@ def unknown_task(name: str) -> str:
     return f"Workers do not know the task {name}. Import it in the workers of its queue."
 
 
-def refusal(delivery: Delivery, id: str, reason: str, resend_after: timedelta) -> Report:
+def refusal(delivery: Delivery, id: str, reason: str, again_after: timedelta) -> Report:
     """The report of a message that this worker cannot run.
 
     The store sends its own message a few more times, since one old worker proves little. A canvas's step just fails.
     """
     if other := delivery.step_of or (delivery.header if delivery.header and delivery.header.follows else None):
         return step_failure(delivery, other, Ending(Outcome.FAILED, reason))
-    return delivery.report(ReportKind.REFUSED, id, Ending(Outcome.NOT_EXECUTED, reason), delay=micros(resend_after / 4))
+    return delivery.report(ReportKind.REFUSED, id, Ending(Outcome.NOT_EXECUTED, reason), delay=micros(again_after))

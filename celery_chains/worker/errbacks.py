@@ -1,7 +1,6 @@
 """Giving a `link_error` the arguments that Celery would, where Celery itself cannot call it."""
 
 import json
-import traceback
 from typing import Any
 
 from celery.app.task import Context as Request
@@ -34,13 +33,3 @@ def _is_in_a_header(tx: Tx, step: RecordRow | None, top: str) -> bool:
         if (step := history.latest(tx, step.batch_id)) and json.loads(step.message or "{}").get("header"):
             return True
     return False
-
-
-def call_without_backend(errback: Any, request: Any, error: BaseException) -> None:
-    """Call a task's own `link_error`. Celery would send it in a group, which needs the result backend."""
-    if tasks.is_called_with_the_error(errback.app.tasks.get(errback.task)):
-        errback(request, error, "".join(traceback.format_exception(error)))
-    else:
-        errback.apply_async(
-            (request.id,), parent_id=request.id, root_id=request.root_id or request.id, ignore_result=True
-        )

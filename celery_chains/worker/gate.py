@@ -35,10 +35,6 @@ _running: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("celer
 per_process: dict[tuple[str, int], tuple[Dispatcher, Spool, Markers]] = {}
 
 
-class _BackendMissed(BaseException):
-    """Takes a task out of Celery's tracer, which would now fail it with the result backend's error."""
-
-
 class Gate:
     """Stands in for one task's tracer."""
 
@@ -73,15 +69,15 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
             _leave_chord(attempt, str(early_ending.reason))
             return tasks.traced_as_ignored()
         request = attempt.request
-        with task_locks.not_asked(retries_of=attempt.id if attempt.delivery.header else ""):
+        with (
+            task_locks.not_asked(retries_of=attempt.id if attempt.delivery.header else ""),
+            attempt.writes.taken_over() if attempt.is_tracked else contextlib.nullcontext(),
+        ):
             traced = trace(attempt.id, request["args"], request["kwargs"], request)
         if traced.info is None:  # Celery's own deduplication returns without a signal
             attempt.on_end(states.SUCCESS, traced.retval)
         attempt.conclude()
         return tasks.traced_as_ignored() if attempt.would_mislead() else traced
-    except _BackendMissed:
-        attempt.after_backend_error()
-        return tasks.traced_as_ignored()
     except BaseException as error:
         if type(error).__name__ != "GreenletExit":
             raise
@@ -93,12 +89,10 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
         # Not before: Celery would take whatever is sent while the task is current for the task's own child.
         attempt.follow_up()
         attempt.progress.end()
-        del attempt.context  # they refer to each other, and the task's values should go now, not at a collection
-
-
-def _on_internal_error(task_id: str, **_: Any) -> None:
-    if (attempt := _running.get()) and attempt.id == task_id and attempt.backend_error.is_handled:
-        raise _BackendMissed
+        del (
+            attempt.context,
+            attempt.writes,
+        )  # they refer to each other, and the task's values should go now, not at a collection
 
 
 def _leave_chord(attempt: Attempt, reason: str) -> None:
@@ -132,7 +126,6 @@ def install(app: Any) -> None:
 def intercept(app: Any) -> None:
     """Let a running attempt see the messages that its task sends under its own id."""
     hooks.install()
-    signals.task_internal_error.connect(_on_internal_error)  # last, since later receivers may not hear of it
     apps.intercept(app, "send_task", _on_send)
     tasks.wrap_for_all_tasks("replace", _replace)
     tasks.wrap_for_all_tasks("on_replace", _on_replace)

@@ -164,7 +164,7 @@ class Receiver:
     def refuse(self, message: Any, reason: str) -> None:
         id, node = _id_of(message), self.node
         if delivery := deliveries.of_message(node.worker_info, id, "", message.headers or {}, ()):
-            node.submit(deliveries.refusal(delivery, id, reason, node.runtime.settings.resend_after))
+            node.submit(deliveries.refusal(delivery, id, reason, node.runtime.settings.try_again_after))
 
 
 def _id_of(message: Any) -> str:

@@ -3,20 +3,22 @@
 import contextlib
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from celery.exceptions import Reject, Terminated, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 
 from beatstore.engine.completions import ReportKind
 from beatstore.engine.history import Ending
 from beatstore.model import Outcome
 from beatstore.model.text import error_text
+from celery_chains.broker import backend_calls
 from celery_chains.compat import workers
 from celery_chains.core.endings import failure_of
 from celery_chains.core.events import log
 from celery_chains.worker import deliveries, rerunning
+from celery_chains.worker.backend_writes import Writes
 from celery_chains.worker.deliveries import Delivery
 from celery_chains.worker.worker_node import WorkerNode
 
@@ -61,7 +63,8 @@ class TrackedRequest(workers.RequestMixin):
             self.acknowledge()
             self.give_way_to_twin()
             return True
-        return super().revoked()
+        with self._sparing_the_backend():
+            return super().revoked()
 
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         if (delivery := self.delivery) is None:
@@ -85,8 +88,7 @@ class TrackedRequest(workers.RequestMixin):
                     self.worker_node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
                 if delivery.plain:  # the store may have been down when it began
                     self.report(ReportKind.DIED, ending)
-            rejected = isinstance(error, Reject) and not error.requeue  # type: ignore[attr-defined]
-            with self._shown_as_failed(error if rejected else None):
+            with self._sparing_the_backend():
                 return super().on_failure(exc_info, *args, **kwargs)
         finally:
             self._failing = False
@@ -95,7 +97,12 @@ class TrackedRequest(workers.RequestMixin):
     def terminate(self, pool: Any, signal: Any = None) -> None:
         if self.time_start and str(self.worker_pid) != str(self.worker_node.worker_info.pid):
             self.report(ReportKind.REVOKED, Ending(Outcome.CANCELLED, "It was terminated."))  # before it can fail
-        super().terminate(pool, signal)
+        with self._sparing_the_backend():
+            super().terminate(pool, signal)
+
+    def cancel(self, *args: Any, **kwargs: Any) -> None:
+        with self._sparing_the_backend():
+            super().cancel(*args, **kwargs)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft and not workers.is_in_cold_shutdown():
@@ -106,15 +113,18 @@ class TrackedRequest(workers.RequestMixin):
             ending = Ending(Outcome.FAILED, f"TimeLimitExceeded: it ran past its time limit of {timeout} s.")
             ending.failure, ending.in_doubt = failure_of(TimeLimitExceeded(timeout), None), True
             self.report(again if requeued else ReportKind.ENDED, ending)
-        with self._shown_as_failed(None if soft else TimeLimitExceeded(timeout)):
+        with self._sparing_the_backend():
             super().on_timeout(soft, timeout)
 
-    @contextlib.contextmanager
-    def _shown_as_failed(self, error: Exception | None) -> Iterator[None]:
-        """Celery tells Flower only after the result backend, and so not at all if that is down."""
-        try:
-            yield
-        except Exception:
-            if error and self.delivery:
-                self.send_event("task-failed", exception=repr(error), traceback=None)
-            raise
+    def ask_backend(self, ask: Callable[[], Any]) -> Any:
+        with contextlib.suppress(backend_calls.Silent):
+            return backend_calls.call_aside(self.task, ask) if self._is_tracked else ask()
+        return False
+
+    @property
+    def _is_tracked(self) -> bool:
+        return bool(self.delivery and (self.delivery.header or (self.delivery.plain and self.time_start)))
+
+    def _sparing_the_backend(self) -> contextlib.AbstractContextManager[None]:
+        """The whole worker would wait for a write from here. Each of these endings also leaves a notice."""
+        return Writes(self.task, self.id).taken_over() if self._is_tracked else contextlib.nullcontext()

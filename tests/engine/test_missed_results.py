@@ -153,6 +153,13 @@ def test_doctor_names_a_backend_that_has_lacked_a_result_for_long(shop, cli, ref
     assert problems(cli, "--only", "results") == {}
 
 
+def test_doctor_names_a_backend_that_cannot_be_reached(shop, cli, monkeypatch):
+    shop.start()
+    shop.app.conf.result_backend = "cache+memory://"
+    monkeypatch.setattr(shop.app.backend, "get", lambda _: 1 / 0)
+    assert "cannot be reached: ZeroDivisionError" in problems(cli, "--only", "results")["results"]
+
+
 def test_a_worker_holds_one_in_memory_only_until_it_is_recorded(tmp_path):
     spool, report = MainSpool(tmp_path), Report(ReportKind.ENDED, "id", "token", 1, Ending(Outcome.SUCCEEDED))
     report.ending.missed_result = "large"

@@ -13,7 +13,7 @@ from beatstore.commands import stopping
 from beatstore.engine import history
 from beatstore.engine.notices import leave
 from celery_chains import Cancelled, Trigger, continues_after
-from celery_chains.broker import final_states
+from celery_chains.broker import backend_calls
 from celery_chains.node.errands import Errands
 from celery_chains.node.notifier import Notifier
 from celery_chains.testing import Simulation
@@ -118,7 +118,7 @@ def test_an_error_of_the_backend_does_not_stand_for_the_tasks_own(shop, refusing
         heard.append(repr(error))
 
     sim, chains = shop.start()
-    job = chains.enqueue(bad.s().on_error(shop.ok.si()).on_error(inline.s()))
+    job = chains.enqueue(bad.s().on_error(shop.ok.si().set(ignore_result=True)).on_error(inline.s()))
     refusing.times = refusals
     sim._run_until(sim._now, with_scheduler=True)
     refusing.times = 0
@@ -126,15 +126,6 @@ def test_an_error_of_the_backend_does_not_stand_for_the_tasks_own(shop, refusing
     stored = shop.app.AsyncResult(job.id)
     assert (repr(stored.result), "disk full" in stored.traceback) == ("OSError('disk full')", True)
     assert (shop.names, heard) == (["hooked", "ok"], ["OSError('disk full')"] * 2)
-
-
-def test_a_failure_handler_that_raises_after_an_error_of_the_backend_is_not_called_again(shop, refusing):
-    bad = shop.task("hooked", raises=OSError("disk full"), on_failure=lambda *_: 1 / 0)
-    sim, chains = shop.start()
-    chains.enqueue(bad.s().on_error(shop.ok.si()))
-    refusing.times = 1
-    sim.advance()
-    assert shop.names == ["hooked", "ok"]
 
 
 def test_a_result_that_the_backend_will_never_take_is_an_error_that_says_so(shop, monkeypatch):
@@ -158,24 +149,53 @@ def test_a_retry_that_the_backend_missed_is_no_failure(shop, refusing):
     assert (shop.app.AsyncResult(job.id).result, shop.names) == (1, ["flaky"] * 2)
 
 
-def test_a_job_whose_start_the_backend_cannot_track_waits_for_it(shop, refusing):
-    tracked = shop.task("tracked", track_started=True)
+@pytest.mark.parametrize("refusals", [1, math.inf])
+def test_a_job_runs_with_its_hooks_although_the_backend_cannot_track_its_start(shop, refusing, refusals):
+    heard = []
+    hooks = {name: lambda *_, name=name: heard.append(name) for name in ("on_success", "after_return")}
+    tracked = shop.task("tracked", track_started=True, **hooks)
     sim, chains = shop.start()
     job = chains.enqueue(tracked.s().on_error(shop.bad.si()))
-    refusing.times = 10
-    sim.advance(600)
-    assert (job.wait(0).attempts, shop.starts("tracked"), shop.names) == (1, [150], ["tracked"])
+    refusing.times = refusals
+    sim._run_until(sim._now, with_scheduler=True)
+    assert (job.wait(0).outcome, shop.names, heard) == ("succeeded", ["tracked"], list(hooks))
+    assert notices(shop) == (refusals > 1)
+    refusing.times = 0
+    sim.advance()
     assert state(shop, job) == "SUCCESS"
 
 
-def test_a_job_that_waits_for_the_backend_has_not_started_and_still_expires(shop, refusing):
-    tracked = shop.task("tracked", track_started=True)
+def test_a_task_hears_of_its_own_write_that_the_backend_refuses(shop, refusing):
+    shows = shop.task("shows", lambda task: task.update_state(state="PROGRESS"))
     sim, chains = shop.start()
-    job = chains.enqueue(tracked.s().set(expires=40))
-    refusing.times = 3
-    sim.advance(600)
-    record = job.wait(0)
-    assert (record.reason, record.started_at, shop.names) == ("It expired before it started.", None, [])
+    job = chains.enqueue(shows)
+    refusing.times = 1
+    sim.advance()
+    assert job.wait(0).reason == "ConnectionError: the backend is down"
+
+
+def test_a_backend_may_have_a_way_of_its_own_to_mark_a_task_as_done(shop, refusing):
+    class Own(CacheBackend):
+        def mark_as_done(self, *args, **options):
+            super().mark_as_done(*args, **options)
+
+    own = shop.task("own", lambda task: 7)
+    own.backend = Own(shop.app, backend="memory")
+    sim, chains = shop.start()
+    job = chains.enqueue(own)
+    refusing.times = 1
+    sim.advance()
+    assert own.AsyncResult(job.id).result == 7
+
+
+@pytest.mark.filterwarnings("ignore:Exception raised outside body")
+def test_a_chain_of_celerys_hears_of_a_failure_that_was_missed(shop, refusing):
+    continues_after(shop.bad)(shop.task("linked"))
+    sim, _ = shop.start()
+    last = chain(shop.bad.si(), shop.ok.si()).delay()
+    refusing.times = 1
+    sim.advance()
+    assert last.state == "FAILURE"
 
 
 @pytest.mark.parametrize("canvas", [False, True])
@@ -244,7 +264,7 @@ def test_a_client_does_not_wait_again_and_again_for_a_silent_backend(shop, monke
     for parent in parents:
         parent.then(shop.ok)
         parent.cancel()
-    monkeypatch.setattr(final_states, "time", SimpleNamespace(monotonic=lambda: 120 * len(asked)))
+    monkeypatch.setattr(backend_calls, "time", SimpleNamespace(monotonic=lambda: 120 * len(asked)))
     monkeypatch.setattr(shop.app.backend, "get_task_meta", lambda id, **_: asked.append(id) or 1 / 0)
     for parent in parents:
         chains.retry(parent.id)

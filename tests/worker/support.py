@@ -24,6 +24,10 @@ def impatient_backend(server):
     return {"result_backend": server.url, "result_backend_transport_options": patience}
 
 
+def notices(shop):
+    return shop.read(lambda tx: tx.value("SELECT COUNT(*) FROM {notices}"))
+
+
 class Shop(Project):
     flower = None
 

@@ -3,14 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import redis
 from celery import chain
 from celery.exceptions import TaskRevokedError
 
 from tests.support.brokers import new_result_backend
 from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.worker.support import QUICK, SHOP, Flower, impatient_backend, new_shop
+from tests.worker.support import QUICK, Flower, impatient_backend, new_shop, notices
 
 UNSTARTED = {
     "delayed": lambda shop: shop.chains.enqueue(shop.call("return"), delay=3600),
@@ -19,10 +18,6 @@ UNSTARTED = {
     "queued": lambda shop: shop.intercepted("return")[0],
     "chain": lambda shop: shop.chains.enqueue(chain(shop.call("return"), shop.call("return")), delay=3600),
 }
-
-
-def notices(shop):
-    return shop.read(lambda tx: tx.value("SELECT COUNT(*) FROM {notices}"))
 
 
 @pytest.mark.parametrize("kind", UNSTARTED)
@@ -96,50 +91,6 @@ def test_a_backend_that_was_down_gets_the_results_and_errors_that_it_missed():
             shop.shows(bad, "FAILURE")
             assert shop.flower.state.tasks[bad.id].exception == "ValueError('out of stock')"
             shop.shows(rejected, "FAILURE")
-
-
-def test_a_job_waits_for_a_backend_that_must_track_its_start():
-    with Redis() as backend:
-        settings = QUICK | impatient_backend(backend) | {"task_track_started": True, "chains_resend_after": 20}
-        with new_shop("sqlite", "rabbitmq", settings | {"chains_lost_after": 4}) as shop:
-            worker = shop.open()
-            backend.kill()
-            job = shop.enqueue("return", options={"expires": 3600})
-            waiting = wait_until(lambda: (row := shop.firing(job)) and row.reason and row)
-            assert (waiting.started_at, bool(waiting.expires_at)) == (None, True)
-            shop.outlast(worker, 2)
-            assert shop.firing(job).send_at == waiting.send_at  # comparing its attempts does not put it off again
-            show = shop.celery("chains", "show", job.id)
-            assert (show.wait(), ". It waits for the result backend" in " ".join(show.logs().split())) == (0, True)
-            backend.start()
-            assert (shop.ended(job, "succeeded").attempts, len(shop.runs(job))) == (1, 1)
-
-
-def test_a_backend_that_is_silent_holds_up_no_other_duty():
-    with Redis() as backend, new_shop("sqlite", "redis", QUICK | {"result_backend": backend.url}) as shop:
-        with redis.Redis.from_url(backend.url) as client:
-            client.client_pause(2000 * TIMEOUT)
-        shop.beat()
-        for _ in range(2):
-            assert shop.chains.enqueue(shop.call("return", expires=1)).wait(TIMEOUT).outcome == "cancelled"
-        assert notices(shop) == 2
-        backend.kill()
-
-
-def test_a_step_that_needs_a_result_from_a_silent_backend_holds_up_no_other_job():
-    source = SHOP.read_text() + "from celery_chains.node import backend_reader\nbackend_reader.REPLY_TIMEOUT = 2\n"
-    with Redis() as backend, new_shop("sqlite", "redis", QUICK | {"result_backend": backend.url}, source) as shop:
-        worker = shop.open()
-        job = shop.chains.enqueue(chain(shop.call("large"), shop.module.add.s("!").set(wait_for="go")))
-        wait_until(lambda: list(shop.chains.history(task="shop.act")))
-        worker.stop()
-        backend.process.freeze()
-        shop.chains.emit("go")
-        shop.scheduler.wait_for_log("waits for its parent's result. The result backend does not answer.")
-        shop.wait_sent(shop.chains.enqueue(shop.call("return"), delay=1))
-        backend.process.thaw()
-        shop.worker()
-        assert shop.app.AsyncResult(job.id).get(TIMEOUT).endswith("é!")
 
 
 def test_a_job_that_one_worker_does_not_know_has_not_failed():

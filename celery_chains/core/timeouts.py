@@ -1,0 +1,73 @@
+"""Two ways not to wait for long on a library that has no timeout of ours. Both raise TimeoutError."""
+
+import importlib
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from kombu.utils.compat import detect_environment
+
+from beatstore.db import forking
+
+T = TypeVar("T")
+
+
+class _TimeIsUp(BaseException):
+    """No Exception, which a library would take for a reason to try again."""
+
+
+def is_green() -> bool:
+    """Whether gevent or eventlet has patched this process."""
+    return detect_environment() != "default"
+
+
+def interrupt_after(seconds: float, work: Callable[[], T]) -> T:
+    """Run `work` here, and break it off as Celery does at a soft time limit.
+
+    Nothing can break off a thread other than the main one, or a driver that waits inside its C code.
+    """
+    try:
+        if is_green():
+            with importlib.import_module(detect_environment()).Timeout(seconds, _TimeIsUp):
+                return work()
+        can_signal = hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread()
+        return _with_alarm(seconds, work) if can_signal and signal.getsignal(signal.SIGALRM) is not None else work()
+    except _TimeIsUp:
+        raise TimeoutError from None
+
+
+def _with_alarm(seconds: float, work: Callable[[], T]) -> T:
+    def on_alarm(*_: object) -> None:
+        if working:
+            raise _TimeIsUp
+
+    working = False
+    handler = signal.signal(signal.SIGALRM, on_alarm)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds, 1)  # and each second after, since tidying up may wait too
+    try:
+        working = True
+        return work()
+    finally:
+        working = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+
+
+def abandon_after(seconds: float, work: Callable[[], T]) -> T:
+    """Run `work` in a thread of its own, and leave it to itself if it takes longer."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            with forking.no_fork(forking.BRIEFLY):
+                future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="chains-waits", daemon=True).start()
+    if not wait([future], seconds).done:
+        raise TimeoutError
+    return future.result()

@@ -1,0 +1,79 @@
+"""Calls of a real result backend that has frozen."""
+
+import signal
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+from celery import Celery
+from celery.backends.cache import CacheBackend
+
+from celery_chains.broker import backend_calls
+from celery_chains.broker.backend_calls import Silent, call, call_aside, call_here
+from tests.support.servers import Redis
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def app(server, monkeypatch):
+    monkeypatch.setattr(backend_calls, "TIMEOUT", 0.3)
+    monkeypatch.setattr(backend_calls, "_PROMPT", 0.2)
+    monkeypatch.setattr(backend_calls, "ASK_EVERY", 0.1)
+    app = Celery("shop", backend=server.url, set_as_current=False)
+    server.process.freeze()
+    yield app
+    server.process.thaw()
+    wait_until(lambda: not backend_calls.is_silent(app))
+
+
+def asking(owner):
+    return partial(backend_calls.ask, owner)
+
+
+@pytest.mark.parametrize("how", [call, call_here, call_aside])
+def test_a_silent_backend_is_waited_for_once_and_called_again_when_it_answers(server, app, how):
+    app.conf.redis_socket_timeout = 0.3 if how is call else 120
+    with pytest.raises(Exception, match=r"Timeout reading|does not answer"):
+        how(app, asking(app))
+    with pytest.raises(Silent):
+        how(app, lambda: 1 / 0)
+    server.process.thaw()
+    wait_until(lambda: not backend_calls.is_silent(app))
+    assert how(app, lambda: app.backend.get_state("id")) == "PENDING"
+
+
+def test_a_backend_that_refuses_at_once_is_not_silent():
+    app = Celery("shop", backend="cache+memory://", set_as_current=False)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            call(app, lambda: 1 / 0)
+
+
+def test_a_task_shares_the_silence_of_its_app_unless_it_has_a_backend_of_its_own(app):
+    usual, own = (app.task(name=name, shared=False)(asking) for name in ("usual", "own"))
+    own.backend = CacheBackend(app, backend="memory")
+    with pytest.raises(Silent):
+        call_here(usual, asking(usual))
+    assert [backend_calls.is_silent(owner) for owner in (app, usual, own)] == [True, True, False]
+
+
+def test_an_alarm_of_the_tasks_own_stays_and_djangos_connections_are_closed(app, monkeypatch):
+    closed = []
+    django = SimpleNamespace(connections=SimpleNamespace(close_all=lambda: closed.append(True)))
+    monkeypatch.setitem(sys.modules, "django.db", django)
+    handler, timer = signal.signal(signal.SIGALRM, print), signal.setitimer(signal.ITIMER_REAL, 900)
+    try:
+        with pytest.raises(Silent):
+            call_here(app, asking(app))
+        assert (signal.getsignal(signal.SIGALRM), signal.getitimer(signal.ITIMER_REAL)[0] > 800) == (print, True)
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+    assert closed == [True]
