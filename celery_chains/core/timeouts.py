@@ -1,17 +1,22 @@
 """Two ways not to wait for long on a library that has no timeout of ours. Both raise TimeoutError."""
 
 import importlib
+import os
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from kombu.utils.compat import detect_environment
 
-from beatstore.db import forking
+from celery_chains.core.errands import Errands
 
 T = TypeVar("T")
+
+#: Threads are used again, since a result backend opens a connection for each.
+_idle: list[Errands] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 class _TimeIsUp(BaseException):
@@ -57,17 +62,13 @@ def _with_alarm(seconds: float, work: Callable[[], T]) -> T:
 
 
 def abandon_after(seconds: float, work: Callable[[], T]) -> T:
-    """Run `work` in a thread of its own, and leave it to itself if it takes longer."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            with forking.no_fork(forking.BRIEFLY):
-                future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="chains-waits", daemon=True).start()
-    if not wait([future], seconds).done:
-        raise TimeoutError
-    return future.result()
+    """Run `work` in another thread, and leave it to itself if it takes longer."""
+    try:
+        errands = _idle.pop()
+    except IndexError:
+        errands = Errands("chains-waits")
+    future = errands.submit(work)
+    try:
+        return future.result(seconds)
+    finally:
+        future.add_done_callback(lambda _: _idle.append(errands))

@@ -7,8 +7,8 @@ from functools import partial
 from beatstore.engine import notices
 from beatstore.model import micros
 from celery_chains.broker import result_backend
+from celery_chains.core.errands import Errands
 from celery_chains.node.dispatcher import Dispatcher
-from celery_chains.node.errands import Errands
 
 
 class Notifier:

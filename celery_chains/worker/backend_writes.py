@@ -91,7 +91,7 @@ class AttemptWrites(Writes):
         if self._is_void(write.state):
             return None
         timeout = max(min(backend_calls.TIMEOUT, (self._ends_by - time.monotonic()) / 4), _LEAST)
-        if write.state != states.STARTED and not timeouts.is_green():  # no other thread may use a greenlet's store
+        if not timeouts.is_green():  # no other thread may use a greenlet's store
             self._under_way.append(write)
             deadlines.watch(self, timeout + 1, lambda _: threads.start(self._end_without_it))
         try:
@@ -106,7 +106,8 @@ class AttemptWrites(Writes):
             for write in self._under_way:
                 self.missed = True
                 backend_calls.note_silence(self.task)
-                self._on_stuck(write)
+                if write.state != states.STARTED:
+                    self._on_stuck(write)
 
     def add_to(self, ending: Ending, value: Any) -> None:
         """Have the store tell the backend of the ending, if it was missed. `value` is what the task returned."""

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from celery_chains.compat import workers
-from celery_chains.node.errands import Errands
+from celery_chains.core.errands import Errands
 
 _PAUSE = 0.01  # seconds
 

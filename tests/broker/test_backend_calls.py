@@ -77,3 +77,8 @@ def test_an_alarm_of_the_tasks_own_stays_and_djangos_connections_are_closed(app,
         signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, *timer)
     assert closed == [True]
+
+
+def test_calls_that_are_set_aside_share_one_connection():
+    app = Celery("shop", backend="cache+memory://", set_as_current=False)
+    assert call_aside(app, lambda: app.backend) is call_aside(app, lambda: app.backend) is not app.backend

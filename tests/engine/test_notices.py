@@ -14,7 +14,7 @@ from beatstore.engine import history
 from beatstore.engine.notices import leave
 from celery_chains import Cancelled, Trigger, continues_after
 from celery_chains.broker import backend_calls
-from celery_chains.node.errands import Errands
+from celery_chains.core.errands import Errands
 from celery_chains.node.notifier import Notifier
 from celery_chains.testing import Simulation
 from tests.support.waiting import TIMEOUT
