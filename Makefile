@@ -6,6 +6,8 @@ OLDEST := .venv-oldest
 DJANGO6 := .venv-django6
 # Most tests wait on real processes, so this many suit even two cores.
 JOBS ?= 4
+# Python images set it, and each of those processes would then compile the whole source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench test test-oldest demo check chaos
 

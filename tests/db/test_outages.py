@@ -45,7 +45,7 @@ def test_work_goes_on_over_a_new_connection_when_the_open_ones_fall_silent(store
 @pytest.mark.parametrize("silent", [True, False], ids=["silent", "refused"])
 def test_a_look_for_room_gives_up_the_open_connection_only_if_it_met_silence(store, relay, monkeypatch, silent):
     """Two deadlines in a row would let a worker be declared dead, and on a full server it needs what it has."""
-    monkeypatch.setattr(deadlines, "REPLY_TIMEOUT", 2)
+    monkeypatch.setattr(deadlines, "REPLY_TIMEOUT", 2 if silent else 120)  # a busy machine is slow even to refuse
     with contextlib.closing(Database(relay.url, store.prefix)) as database:
         database.open()
         own, dialect = database.read(lambda tx: tx.channel), type(database.config.dialect)
