@@ -32,6 +32,7 @@ from celery_chains.beat import entries
 from celery_chains.beat.entry_scheduler import EntryScheduler
 from celery_chains.beat.poller import Poller
 from celery_chains.beat.stock_file import StockFile
+from celery_chains.broker import backend_calls
 from celery_chains.client import declared
 from celery_chains.client.plugins import unfollowed_rows
 from celery_chains.compat import check
@@ -67,6 +68,7 @@ class Scheduler(EntryScheduler):
         self._review_at = self._retry_at = 0.0
         self._ticking = self._waits_to_migrate = False
         self._deferred: Callable[[], object] | None = None
+        backend_calls.connect_late(app)  # Celery builds one to see whether it needs cleaning up
         super().__init__(app, *args, **kwargs)
 
     def _choose_store(self) -> None:

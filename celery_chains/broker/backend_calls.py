@@ -4,7 +4,9 @@ That process then makes no such call until the backend has answered a question i
 """
 
 import contextlib
+import contextvars
 import logging
+import math
 import sys
 import threading
 import time
@@ -21,9 +23,13 @@ from celery_chains.core.events import log
 
 T = TypeVar("T")
 
-TIMEOUT = 5.0  # seconds that a worker gives the backend
+TIMEOUT = 5.0  # seconds that a task's thread gives the backend
 ASK_EVERY = 10.0  # longer than that, so that work mostly goes on while a backend answers and takes no write
-_PROMPT = 1.0
+_PROMPT = 1.0  # an error that takes longer counts as silence
+_LEAST = 0.05
+
+#: When the running task's hard time limit strikes, on the monotonic clock.
+time_limit_at = contextvars.ContextVar("celery_chains.time_limit_at", default=math.inf)
 
 #: The thread that asks each silent backend. A forked process has none alive, and finds out for itself.
 _asking: dict[Any, threading.Timer] = {}
@@ -34,40 +40,51 @@ class Silent(StoreUnavailable):
         super().__init__("The result backend does not answer.")
 
 
+def connect_late(app: Any) -> None:
+    """Have a SQL backend make its tables at its first use. It would connect as it is built, which each thread does."""
+    app.conf.database_create_tables_at_setup = False
+
+
 def call(owner: Any, work: Callable[[], T]) -> T:
     """Raises Silent at once if the backend is. `owner` is an app or a task, and `work` uses its backend."""
-    if _asking and is_silent(owner):
+    if is_silent(owner):
         raise Silent
     began = time.monotonic()
     try:
         return work()
     except Exception as error:
-        if time.monotonic() - began >= _PROMPT:
-            note_silence(owner)
+        if not isinstance(error, TimeoutError) and time.monotonic() - began < _PROMPT:
+            raise
+        note_silence(owner)
         if isinstance(error, TimeoutError):
             raise Silent from None
         raise
 
 
-def call_here(owner: Any, work: Callable[[], T], timeout: float | None = None) -> T:
+def patience() -> float:
+    """How long a task's thread may wait just now. A hard time limit must not strike a task that has returned."""
+    return max(min(TIMEOUT, (time_limit_at.get() - time.monotonic()) / 4), _LEAST)
+
+
+def call_here(owner: Any, work: Callable[[], T]) -> T:
     """`call` with a timeout, for a task's own thread, whose Django connection or tenant the backend may go by."""
     if replies.only_replies(owner.backend):  # which must not leave half a message on the broker's connection
         return work()
-    return call(owner, partial(_interrupting, timeout or TIMEOUT, work))
+    return call(owner, partial(_interrupting, work))
 
 
-def _interrupting(timeout: float, work: Callable[[], T]) -> T:
+def _interrupting(work: Callable[[], T]) -> T:
     try:
-        return timeouts.interrupt_after(timeout, work)
+        return timeouts.interrupt_after(patience(), work)
     except TimeoutError:
         if django := sys.modules.get("django.db"):  # the statement that was broken off would fail the next one
             django.connections.close_all()
         raise
 
 
-def call_aside(owner: Any, work: Callable[[], T], timeout: float | None = None) -> T:
+def call_aside(owner: Any, work: Callable[[], T], timeout: float) -> T:
     """`call` with a timeout that always holds, for work that any thread can do."""
-    return call(owner, partial(timeouts.abandon_after, timeout or TIMEOUT, work))
+    return call(owner, partial(timeouts.abandon_after, timeout, work))
 
 
 def ask(owner: Any) -> None:
@@ -76,7 +93,7 @@ def ask(owner: Any) -> None:
 
 
 def is_silent(owner: Any) -> bool:
-    return (asking := _asking.get(_first_owner(owner))) is not None and asking.is_alive()
+    return bool(_asking) and (asking := _asking.get(_first_owner(owner))) is not None and asking.is_alive()
 
 
 def note_silence(owner: Any) -> None:

@@ -74,7 +74,7 @@ def tell_backend(runtime: Runtime, left: Sequence[NoticeRow], call: result_backe
         try:
             result_backend.tell_own(runtime, left, call)
         except Exception as error:
-            log(logging.WARNING, f"A node will tell the result backend later: {error_text(error)}")
+            log(logging.WARNING, f"A node will tell the result backend later. {error_text(error.__cause__ or error)}")
 
 
 def show(publisher: Publisher, record: RecordRow, worker: str | None) -> None:

@@ -148,7 +148,7 @@ def value_of(runtime: Runtime, record: RecordRow, result: str | None) -> tuple[A
         return stored.result(runtime.database.read, runtime.app, result), None
     if STATES[record.outcome] == states.REVOKED:
         return TaskRevokedError(record.reason or record.outcome), None
-    if record.canvas or record.failure:
+    if record.canvas or record.failure or record.outcome == Outcome.LOST:
         cause = runtime.database.read(partial(stored.cause, record=record)) if record.canvas else record
         return stored.exception(runtime.app, cause), stored.traceback(cause)
     return TaskError(record.reason or record.outcome), None

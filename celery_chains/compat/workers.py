@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import celery
-from celery.concurrency import prefork
+from celery.concurrency import prefork, solo
 from celery.concurrency.base import BasePool
 from celery.utils.imports import symbol_by_name
 from celery.worker import state
@@ -94,6 +94,11 @@ def is_shutting_down() -> bool:
 def handle_anew(consumer: Any, message: Any) -> None:
     """Give the worker a message that it has not acknowledged, as if it had just arrived."""
     consumer.create_task_handler()(message)
+
+
+def free_event_loop(worker: Any) -> Any:
+    """The worker's event loop, or None if it has none or runs its tasks there."""
+    return None if isinstance(worker.pool, solo.TaskPool) else worker.hub
 
 
 def has_processes(pool: Any) -> bool:

@@ -27,7 +27,8 @@ def ending_of(state: str, value: Any, traceback: str | None = None) -> Ending:
         return Ending(Outcome.FAILED, as_reason(reason), silent=True)
     if state == states.REJECTED:
         reason = f"The task rejected its message: {value.reason}"
-        return Ending(Outcome.FAILED, as_reason(reason), silent=not RECORDS_REJECTION, in_doubt=True)
+        failure = failure_of(value, None)
+        return Ending(Outcome.FAILED, as_reason(reason), silent=not RECORDS_REJECTION, in_doubt=True, failure=failure)
     if state == states.RETRY:
         return Ending(Outcome.FAILED, "The task raised Retry, but sent no retry.", silent=True)
     error = getattr(value, "exc", None) or value

@@ -13,6 +13,8 @@ from celery_chains.core.errands import Errands
 
 T = TypeVar("T")
 
+_AGAIN = 0.25  # seconds between further alarms, since a library may wait as it tidies up, or try again
+
 #: Threads are used again, since a result backend opens a connection for each.
 _idle: list[Errands] = []
 if hasattr(os, "register_at_fork"):
@@ -44,16 +46,23 @@ def interrupt_after(seconds: float, work: Callable[[], T]) -> T:
 
 
 def _with_alarm(seconds: float, work: Callable[[], T]) -> T:
+    working = rang = False
+
     def on_alarm(*_: object) -> None:
+        nonlocal rang
         if working:
+            rang = True
             raise _TimeIsUp
 
-    working = False
     handler = signal.signal(signal.SIGALRM, on_alarm)
-    timer = signal.setitimer(signal.ITIMER_REAL, seconds, 1)  # and each second after, since tidying up may wait too
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds, _AGAIN)
     try:
         working = True
         return work()
+    except Exception as error:
+        if rang:  # so it comes of being broken off
+            raise _TimeIsUp from error
+        raise
     finally:
         working = False
         signal.setitimer(signal.ITIMER_REAL, 0)

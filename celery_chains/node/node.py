@@ -24,6 +24,7 @@ from beatstore.model.errors import LockBusy, StoreUnavailable
 from beatstore.model.rows import LinkRow
 from beatstore.model.states import NodeKind
 from beatstore.model.text import error_text
+from celery_chains.broker import backend_calls
 from celery_chains.client import declared
 from celery_chains.core.events import log
 from celery_chains.node import large_results
@@ -56,6 +57,7 @@ class Node:
     def __init__(self, dispatcher: Dispatcher, kind: NodeKind, name: str, queues: Iterable[str] = ()) -> None:
         self.dispatcher, self.runtime = dispatcher, dispatcher.runtime
         self.upkeep = Upkeep(dispatcher, watches=kind == NodeKind.SCHEDULER and declared.reports(self.runtime))
+        backend_calls.connect_late(self.runtime.app)
         dispatcher.read_backend = partial(large_results.read_for_node, self.runtime.app)
         dispatcher.tell_backend = self.upkeep.notifier.wake
         self.row = NodeRow(new_id(), kind, name[:255], self.runtime.name, micros(self.runtime.settings.lost_after))

@@ -68,11 +68,11 @@ class Attempt:
         # Now, since tools take their headers out of a request as they read them.
         self._call_context = call_context.to_pass_on(self.runtime.app, request) if delivery.linked else {}
         self.committed: list[Tx] = []
+        self._to_erase: list[Report] = []
         self._began = self._asked_at = time.monotonic()
         self._time_limit = (request.get("timelimit") or [None])[0] or task.time_limit or delivery.worker_info.time_limit
-        self.writes = AttemptWrites(
-            task, self.id, self._began + (self._time_limit or math.inf), self._is_void, self._end_before
-        )
+        self.time_limit_at = self._began + (self._time_limit or math.inf)
+        self.writes = AttemptWrites(task, self.id, self._is_void, self._end_before)
 
     @property
     def is_tracked(self) -> bool:
@@ -284,6 +284,8 @@ class Attempt:
         if self._superseded and self.would_mislead() and (record := self._record_in_history()):
             with contextlib.suppress(StoreUnavailable):  # Celery has just stored RETRY over it
                 self.dispatcher.run(lambda tx: notices.leave(tx, record))
+        while self._to_erase:  # only now, since the main process learns from them that the task ended in time
+            self.spool.erase(self._to_erase.pop())
 
     def end(self, ending: Ending) -> None:
         self._report(ending, ReportKind.ENDED)
@@ -325,7 +327,7 @@ class Attempt:
         if report.id == self.id:
             self.spool.keep(report, recorded=True)
         if limited:
-            self.spool.erase(report)
+            self._to_erase.append(report)
         elif not counted and report.kind == ReportKind.ENDED and not self._is_on_record(report):
             log(
                 logging.WARNING,

@@ -7,7 +7,6 @@ import contextlib
 import contextvars
 import logging
 import threading
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +23,8 @@ from celery_chains.compat import apps, tasks
 from celery_chains.core import packing, timeouts
 from celery_chains.core.events import log, only_logging
 
-_LEAST = 0.05  # seconds
+#: Seconds that a worker's main process waits. It neither takes messages nor ends overdue tasks meanwhile.
+MAIN_TIMEOUT = 1.0
 
 
 class Write(NamedTuple):
@@ -37,13 +37,13 @@ class Write(NamedTuple):
 
 
 class Writes:
-    """Those of one delivery, from a worker's main process."""
+    """Those of one delivery, from a worker's main process. A state that `is_void` is not written."""
 
     #: Whether the backend lacks the last of them.
     missed = False
 
-    def __init__(self, task: Any, id: str) -> None:
-        self.task, self.id = task, id
+    def __init__(self, task: Any, id: str, is_void: Callable[[str], bool]) -> None:
+        self.task, self.id, self._is_void = task, id, is_void
 
     @contextlib.contextmanager
     def taken_over(self) -> Iterator[None]:
@@ -59,7 +59,8 @@ class Writes:
 
     def write(self, write: Write) -> None:
         try:
-            self._try(write)
+            if not self._is_void(write.state):
+                self._try(write)
             self.missed = False
         except EncodeError:  # the value is to blame, and Celery fails the task
             raise
@@ -72,30 +73,23 @@ class Writes:
                 log(logging.WARNING, f"The result backend missed a state of {about}: {error_text(error)}")
 
     def _try(self, write: Write) -> object:
-        return write.run() if write.is_needed else backend_calls.call_aside(self.task, write.run)
+        return write.run() if write.is_needed else backend_calls.call_aside(self.task, write.run, MAIN_TIMEOUT)
 
 
 class AttemptWrites(Writes):
     """Those from the thread that runs the task. `on_stuck` gets a last state whose write cannot be broken off."""
 
-    def __init__(
-        self, task: Any, id: str, ends_by: float, is_void: Callable[[str], bool], on_stuck: Callable[[Write], None]
-    ) -> None:
-        super().__init__(task, id)
-        self._is_void, self._on_stuck = is_void, on_stuck
-        #: When its hard time limit strikes, on the monotonic clock. That must not fail a task that has returned.
-        self._ends_by = ends_by
+    def __init__(self, task: Any, id: str, is_void: Callable[[str], bool], on_stuck: Callable[[Write], None]) -> None:
+        super().__init__(task, id, is_void)
+        self._on_stuck = on_stuck
         self._lock, self._under_way = threading.Lock(), list[Write]()
 
     def _try(self, write: Write) -> object:
-        if self._is_void(write.state):
-            return None
-        timeout = max(min(backend_calls.TIMEOUT, (self._ends_by - time.monotonic()) / 4), _LEAST)
         if not timeouts.is_green():  # no other thread may use a greenlet's store
             self._under_way.append(write)
-            deadlines.watch(self, timeout + 1, lambda _: threads.start(self._end_without_it))
+            deadlines.watch(self, backend_calls.patience() + 1, lambda _: threads.start(self._end_without_it))
         try:
-            return write.run() if write.is_needed else backend_calls.call_here(self.task, write.run, timeout)
+            return write.run() if write.is_needed else backend_calls.call_here(self.task, write.run)
         finally:
             deadlines.stop(self)
             with self._lock:

@@ -37,8 +37,6 @@ class ChainsStep(bootsteps.StartStopStep):
 
     def start(self, worker: Any) -> None:
         workers.keep_to_own_queues(worker.app)
-        # They are there by now. Each new thread or greenlet builds a backend, which must work while it is down.
-        worker.app.conf.database_create_tables_at_setup = False
         workers.before_strategies(worker.consumer, self.receiver.install)
         apps.intercept(worker.consumer, "on_unknown_task", self.receiver.before_unknown)
         self.node.start()

@@ -16,6 +16,7 @@ from celery.app.task import Context as Request
 from celery.exceptions import Ignore
 
 from beatstore.model.errors import StoreUnavailable
+from celery_chains.broker import backend_calls
 from celery_chains.broker.header import DELIVERY, HEADER
 from celery_chains.client import hooks
 from celery_chains.compat import apps, task_locks, tasks, workers
@@ -62,6 +63,7 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
     """Claim the attempt, run its task through `trace`, and report. Returns what a tracer does."""
     if not attempt.claim():
         return tasks.traced_as_ignored()
+    no_limit = backend_calls.time_limit_at.set(attempt.time_limit_at)
     outer = _running.set(attempt), context.active.set(attempt.context)
     try:
         if early_ending := attempt.early_ending(_vetoes(attempt.runtime)):
@@ -88,6 +90,7 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
         attempt.conclude()
         # Not before: Celery would take whatever is sent while the task is current for the task's own child.
         attempt.follow_up()
+        backend_calls.time_limit_at.reset(no_limit)
         attempt.progress.end()
         del (
             attempt.context,

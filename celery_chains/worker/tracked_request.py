@@ -18,7 +18,7 @@ from celery_chains.compat import workers
 from celery_chains.core.endings import failure_of
 from celery_chains.core.events import log
 from celery_chains.worker import deliveries, rerunning
-from celery_chains.worker.backend_writes import Writes
+from celery_chains.worker.backend_writes import MAIN_TIMEOUT, Writes
 from celery_chains.worker.deliveries import Delivery
 from celery_chains.worker.worker_node import WorkerNode
 
@@ -31,6 +31,8 @@ class TrackedRequest(workers.RequestMixin):
     may_bypass: weakref.WeakSet[Any]
     delivery: Delivery | None = None
     left_pool = _failing = False
+    #: Whether its task had reported when the pool failed it. That state must not go over the task's own.
+    _had_ended: bool | None = None
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
@@ -74,6 +76,8 @@ class TrackedRequest(workers.RequestMixin):
         asked = self.was_stopped
         died = isinstance(error, WorkerLostError | Terminated) and not asked
         self.left_pool = True
+        if died or isinstance(error, TimeLimitExceeded):
+            self._look_whether_ended()
         self._failing = True  # Celery takes it off the active requests before it sends a retry
         try:
             if died and delivery.header and (delivery.header.recover or rerunning.recovers(task)):
@@ -106,6 +110,7 @@ class TrackedRequest(workers.RequestMixin):
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft and not workers.is_in_cold_shutdown():
+            self._look_whether_ended()
             requeued = self.task.acks_late and not getattr(
                 self.task, "acks_on_timeout", self.task.acks_on_failure_or_timeout
             )
@@ -118,8 +123,14 @@ class TrackedRequest(workers.RequestMixin):
 
     def ask_backend(self, ask: Callable[[], Any]) -> Any:
         with contextlib.suppress(backend_calls.Silent):
-            return backend_calls.call_aside(self.task, ask) if self._is_tracked else ask()
+            return backend_calls.call_aside(self.task, ask, MAIN_TIMEOUT) if self._is_tracked else ask()
         return False
+
+    def _look_whether_ended(self) -> None:
+        """Once, since our own report of the time limit would count too."""
+        if self.delivery and self._had_ended is None:
+            spool, token = self.worker_node.attempts.spool, self.delivery.token
+            self._had_ended = spool.has(token, ReportKind.ENDED) or spool.recorded(token) is not None
 
     @property
     def _is_tracked(self) -> bool:
@@ -127,4 +138,5 @@ class TrackedRequest(workers.RequestMixin):
 
     def _sparing_the_backend(self) -> contextlib.AbstractContextManager[None]:
         """The whole worker would wait for a write from here. Each of these endings also leaves a notice."""
-        return Writes(self.task, self.id).taken_over() if self._is_tracked else contextlib.nullcontext()
+        writes = Writes(self.task, self.id, lambda _: bool(self._had_ended))
+        return writes.taken_over() if self._is_tracked else contextlib.nullcontext()

@@ -22,6 +22,7 @@ from celery_chains.node.node import Node
 from celery_chains.worker import deliveries, gate, rerunning
 from celery_chains.worker.attempts import Attempts
 from celery_chains.worker.deliveries import Delivery, WorkerInfo
+from celery_chains.worker.main_loop import MainLoop
 
 _STEP = 200
 
@@ -38,6 +39,7 @@ class WorkerNode(Node):
         self._reached: dict[tuple[str, str, int], int] = {}
         self._foreign: set[str] = set()
         self._started = workers.tasks_started()
+        self._main_loop = MainLoop(worker, runtime.settings)
 
     def _queues(self) -> list[str]:
         return sorted(self.worker.app.amqp.queues.consume_from)
@@ -102,9 +104,10 @@ class WorkerNode(Node):
 
     def on_heartbeat(self, tx: Tx) -> None:
         self._relink(links.linked_tasks(tx))
+        stands_still = self._main_loop.stands_still()  # and so serves no queue, and will start nothing that it holds
         waiting = [
             request.id
-            for request in self.attempts.requests()
+            for request in (() if stands_still else self.attempts.requests())
             if request.delivery and request.delivery.header and not request.time_start and not request.acknowledged
             if workers.is_reserved(request) or request.eta or request.task.rate_limit
         ]
@@ -116,7 +119,7 @@ class WorkerNode(Node):
         before, self._started = self._started, workers.tasks_started()
         if self._started > before:
             resending.note_passed(tx, self._queues(), self._started - before)
-        if (queues := json.dumps(self._queues())) != self.row.queues:
+        if (queues := json.dumps([] if stands_still else self._queues())) != self.row.queues:
             nodes.serve(tx, self.row.id, json.loads(queues))
             self.row.queues = queues
         self.attempts.spool.keep_fresh()

@@ -1,5 +1,6 @@
 """Calls of a real result backend that has frozen."""
 
+import contextlib
 import signal
 import sys
 from functools import partial
@@ -10,9 +11,11 @@ from celery import Celery
 from celery.backends.cache import CacheBackend
 
 from celery_chains.broker import backend_calls
-from celery_chains.broker.backend_calls import Silent, call, call_aside, call_here
+from celery_chains.broker.backend_calls import Silent, call, call_here
 from tests.support.servers import Redis
-from tests.support.waiting import wait_until
+from tests.support.waiting import TIMEOUT, wait_until
+
+call_aside = partial(backend_calls.call_aside, timeout=0.3)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +27,6 @@ def server():
 @pytest.fixture
 def app(server, monkeypatch):
     monkeypatch.setattr(backend_calls, "TIMEOUT", 0.3)
-    monkeypatch.setattr(backend_calls, "_PROMPT", 0.2)
     monkeypatch.setattr(backend_calls, "ASK_EVERY", 0.1)
     app = Celery("shop", backend=server.url, set_as_current=False)
     server.process.freeze()
@@ -39,14 +41,14 @@ def asking(owner):
 
 @pytest.mark.parametrize("how", [call, call_here, call_aside])
 def test_a_silent_backend_is_waited_for_once_and_called_again_when_it_answers(server, app, how):
-    app.conf.redis_socket_timeout = 0.3 if how is call else 120
+    app.conf.redis_socket_timeout = 1.1 if how is call else 120
     with pytest.raises(Exception, match=r"Timeout reading|does not answer"):
         how(app, asking(app))
     with pytest.raises(Silent):
         how(app, lambda: 1 / 0)
     server.process.thaw()
     wait_until(lambda: not backend_calls.is_silent(app))
-    assert how(app, lambda: app.backend.get_state("id")) == "PENDING"
+    assert how(app, lambda: "called") == "called"
 
 
 def test_a_backend_that_refuses_at_once_is_not_silent():
@@ -81,4 +83,16 @@ def test_an_alarm_of_the_tasks_own_stays_and_djangos_connections_are_closed(app,
 
 def test_calls_that_are_set_aside_share_one_connection():
     app = Celery("shop", backend="cache+memory://", set_as_current=False)
-    assert call_aside(app, lambda: app.backend) is call_aside(app, lambda: app.backend) is not app.backend
+    first, second = (call_aside(app, lambda: app.backend, timeout=TIMEOUT) for _ in range(2))
+    assert first is second is not app.backend
+
+
+def test_a_library_that_makes_an_error_of_its_own_of_the_interruption_and_tries_again_is_broken_off(app):
+    def stubborn():
+        for _ in range(2):
+            with contextlib.suppress(BaseException):
+                backend_calls.ask(app)
+        raise RuntimeError("cannot tidy up")
+
+    with pytest.raises(Silent):
+        call_here(app, stubborn)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from celery import Celery, chain, chord, group
 from celery.backends.cache import CacheBackend
-from celery.exceptions import Ignore, TaskError
+from celery.exceptions import Ignore, TaskError, WorkerLostError
 
 from beatstore.commands import stopping
 from beatstore.engine import history
@@ -93,7 +93,7 @@ def test_a_job_that_dies_while_it_shows_its_progress_has_failed(shop):
     shop.app.backend.store_result(job.id, {"done": 3}, "PROGRESS")
     sim.lose_next(shop.ok)
     sim.advance()
-    assert state(shop, job) == "FAILURE"
+    assert (state(shop, job), type(shop.app.AsyncResult(job.id).result)) == ("FAILURE", WorkerLostError)
 
 
 @pytest.mark.parametrize("refusals", [1, 2, 3, math.inf])
@@ -188,14 +188,16 @@ def test_a_backend_may_have_a_way_of_its_own_to_mark_a_task_as_done(shop, refusi
     assert own.AsyncResult(job.id).result == 7
 
 
-@pytest.mark.filterwarnings("ignore:Exception raised outside body")
-def test_a_chain_of_celerys_hears_of_a_failure_that_was_missed(shop, refusing):
+@pytest.mark.parametrize("canvas", ["chain", "chord"])
+def test_a_step_of_celerys_own_canvas_writes_although_the_backend_was_silent(shop, monkeypatch, canvas):
     continues_after(shop.bad)(shop.task("linked"))
     sim, _ = shop.start()
-    last = chain(shop.bad.si(), shop.ok.si()).delay()
-    refusing.times = 1
-    sim.advance()
-    assert last.state == "FAILURE"
+    first = shop.bad.si()
+    result = first.freeze()
+    (chain(first, shop.ok.si()) if canvas == "chain" else chord([first], shop.ok.si())).delay()
+    monkeypatch.setattr(backend_calls, "is_silent", lambda _: True)
+    sim._run_until(sim._now, with_scheduler=True)
+    assert result.state == "FAILURE"
 
 
 @pytest.mark.parametrize("canvas", [False, True])

@@ -86,6 +86,7 @@ def test_a_backend_that_was_down_gets_the_results_and_errors_that_it_missed():
             results = [repr(shop.app.AsyncResult(job.id).result) for job in (*good, canvas, bad, slow)]
             assert results == ["'done'"] * 3 + ["3", "ValueError('out of stock')", "TimeLimitExceeded(1)"]
             assert shop.app.AsyncResult(large.id).result.count("é") == 2**21
+            assert type(shop.app.AsyncResult(rejected.id).result).__name__ == "Reject"
             for job in (*good, large):
                 shop.shows(job, "SUCCESS")
             shop.shows(bad, "FAILURE")

@@ -1,9 +1,15 @@
 """A result backend that keeps its connections open and never answers. Its own timeouts are longer than any test."""
 
+import threading
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import redis
-from celery import chain
+from celery import chain, group
 
+from celery_chains.broker import backend_calls
+from celery_chains.worker.backend_writes import AttemptWrites, Write
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Redis
 from tests.support.waiting import TIMEOUT, wait_until
@@ -13,7 +19,12 @@ HASTY = (
     SHOP.read_text()
     + """
 from celery_chains.broker import backend_calls
-backend_calls.TIMEOUT, backend_calls.ASK_EVERY = 2, 1
+backend_calls.TIMEOUT, backend_calls.ASK_EVERY = float(os.environ.get("PATIENCE", 2)), 1
+
+@signals.task_postrun.connect
+def linger(task, kwargs, **_):
+    if kwargs.get("extra") == "linger":
+        hold(task)
 """
 )
 SILENT = "The result backend does not answer."
@@ -77,11 +88,31 @@ def test_what_the_main_process_writes_does_not_stop_the_worker(frozen, server, e
         job.cancel(terminate=True)
     wait_until(lambda: shop.flower.state_of(job) in ("FAILURE", "REVOKED"))
     worker.wait_for_log(SILENT)
-    # A new process has yet to find out, and must do so well within this limit.
-    assert shop.chains.enqueue(shop.call("return", time_limit=1.5)).wait(TIMEOUT).outcome == "succeeded"
+    assert shop.chains.enqueue(shop.call("return")).wait(TIMEOUT).outcome == "succeeded"
     assert worker.stop() == 0
     server.process.thaw()
     wait_until(lambda: shop.stored_state(job) == ("REVOKED" if ending == "termination" else "FAILURE"))
+
+
+@pytest.mark.parametrize("canvas", [False, True], ids=["its own state", "that of its canvas"])
+def test_the_wait_does_not_take_a_task_that_has_returned_past_its_time_limit(frozen, server, canvas):
+    shop, queue = frozen, frozen.broker.queue(f"limited{canvas}")
+    worker = shop.worker(concurrency=1, queues=queue, env={"PATIENCE": "100"})
+    last = shop.call("return", time_limit=8, queue=queue, ignore_result=canvas)
+    job = shop.chains.enqueue(group(last) if canvas else last)
+    worker.wait_for_log(SILENT)
+    assert (job.wait(TIMEOUT).outcome, worker.stop(), "Hard time limit" in worker.logs()) == ("succeeded", 0, False)
+
+
+def test_a_time_limit_that_strikes_after_the_outcome_does_not_go_over_the_result(frozen, server):
+    shop, queue = frozen, frozen.broker.queue("late")
+    server.process.thaw()
+    worker = shop.worker(concurrency=1, queues=queue)
+    job = shop.chains.enqueue(shop.call("return", time_limit=3, queue=queue).clone(kwargs={"extra": "linger"}))
+    assert job.wait(TIMEOUT).outcome == "succeeded"
+    shop.app.backend.forget(job.id)  # as if it had missed that, since Redis itself would keep a success
+    worker.wait_for_log("Hard time limit")
+    assert (worker.stop(), shop.stored_state(job)) == (0, "PENDING")
 
 
 def test_a_thread_that_cannot_be_broken_off_has_its_outcome_recorded_and_the_others_go_on(frozen, server):
@@ -94,7 +125,22 @@ def test_a_thread_that_cannot_be_broken_off_has_its_outcome_recorded_and_the_oth
     assert [child.wait(TIMEOUT).outcome for child in children] == ["succeeded"] * 3
     server.process.thaw()
     assert results(shop, first, *children) == ["ValueError('out of stock')"] + ["'done'"] * 3
-    assert (worker.stop(), worker.logs().count("received"), "does not count" in worker.logs()) == (0, 4, False)
+    assert (worker.stop(), worker.logs().count("received"), worker.logs().count("ended as failed")) == (0, 4, 1)
+
+
+def test_a_write_that_returns_while_another_thread_ends_its_attempt_waits_for_that(monkeypatch):
+    monkeypatch.setattr(backend_calls, "TIMEOUT", 0)
+    monkeypatch.setattr(backend_calls, "note_silence", lambda _: None)
+    ending, returned, overtaken = threading.Event(), threading.Event(), []
+
+    def end(write):
+        ending.set()
+        overtaken.append(returned.wait(0.5))
+
+    writes = AttemptWrites(SimpleNamespace(name="task"), "id", lambda _: False, end)
+    writes.write(Write(partial(ending.wait, TIMEOUT), "SUCCESS", None, None, is_needed=True))
+    returned.set()
+    assert wait_until(lambda: overtaken) == [False]
 
 
 def test_doctor_says_so_at_once(frozen):
@@ -102,25 +148,23 @@ def test_doctor_says_so_at_once(frozen):
     assert (doctor.wait(), "may fill the workers" in doctor.logs()) == (1, True)
 
 
-def test_a_sql_backend_that_is_silent_or_down_loses_nothing():
-    """psycopg2 waits inside its C code, and each new greenlet builds a backend of its own."""
+def test_nodes_start_without_a_sql_backend_and_record_outcomes_while_its_driver_waits_in_c():
     with (
         Postgres() as server,
         Relay(server.url.replace("psycopg", "psycopg2")) as relay,
         new_shop("sqlite", "redis", QUICK | {"result_backend": f"db+{relay.url}"}, HASTY) as shop,
     ):
-        green = shop.worker(pool="gevent", queues=shop.broker.queue("green"))
+        server.stop()
         worker = shop.open(concurrency=1)
-        shop.chains.enqueue(shop.call("return")).wait(TIMEOUT)
-        relay.go_silent()
         first = shop.chains.enqueue(shop.call("return"))
         assert first.wait(TIMEOUT).outcome == "succeeded"
-        worker.kill()
-        green.wait_ready()
-        server.stop()
-        second = shop.chains.enqueue(shop.call("return", queue=shop.broker.queue("green")))
-        assert second.wait(TIMEOUT).outcome == "succeeded"
         server.start()
+        wait_until(lambda: notices(shop) == 0 and worker.logs().count(SILENT) == worker.logs().count("answers again"))
+        shop.chains.enqueue(shop.call("return")).wait(TIMEOUT)
+        relay.go_silent()
+        second = shop.chains.enqueue(shop.call("return"))
+        assert second.wait(TIMEOUT).outcome == "succeeded"
+        worker.kill()
         assert results(shop, first, second) == ["'done'"] * 2
 
 

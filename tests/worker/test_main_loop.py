@@ -1,0 +1,39 @@
+"""A worker whose main loop hangs, while its heartbeat goes on."""
+
+from beatstore.maintenance import nodes
+from tests.support.waiting import wait_until
+from tests.worker.support import MORTAL, SHOP, new_shop
+
+HANGING = (
+    SHOP.read_text()
+    + """
+from datetime import timedelta
+from celery.worker.control import control_command
+from celery_chains.worker import main_loop
+main_loop.LEAST = timedelta(seconds=2)
+
+@control_command()
+def hang(state):
+    wait_until(lambda: is_released("loop"), timeout=170)
+"""
+)
+
+
+def test_doctor_says_so_and_another_worker_takes_what_it_had_prefetched():
+    with new_shop("sqlite", "redis", MORTAL, HANGING) as shop:
+        first = shop.open(concurrency=1)
+        running, prefetched = shop.started("hold"), shop.enqueue("return")
+        first.wait_for_log(f"[{prefetched.id}] received")
+        shop.app.control.broadcast("hang")
+        first.wait_for_log("has stood still for 4 seconds")
+        doctor = shop.celery("chains", "doctor", "--only", "queues")
+        assert (doctor.wait(), "No live worker serves the queue" in doctor.logs()) == (1, True)
+        second = shop.worker()
+        assert prefetched.wait(60).outcome == "succeeded"
+        shop.journal.note(release="loop")
+        shop.release(running)
+        shop.ended(running, "succeeded")
+        first.wait_for_log(f"Dropped a message of shop.act[{prefetched.id}]")
+        second.stop()
+        wait_until(lambda: shop.read(nodes.served_queues))
+        assert len(shop.runs(prefetched)) == 1
