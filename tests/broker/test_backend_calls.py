@@ -1,6 +1,5 @@
 """Calls of a real result backend that has frozen."""
 
-import contextlib
 import signal
 import sys
 from functools import partial
@@ -12,6 +11,7 @@ from celery.backends.cache import CacheBackend
 
 from celery_chains.broker import backend_calls
 from celery_chains.broker.backend_calls import Silent, call, call_here
+from celery_chains.core import timeouts
 from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
 
@@ -88,11 +88,15 @@ def test_calls_that_are_set_aside_share_one_connection():
 
 
 def test_a_library_that_makes_an_error_of_its_own_of_the_interruption_and_tries_again_is_broken_off(app):
+    tries = []
+
     def stubborn():
         for _ in range(2):
-            with contextlib.suppress(BaseException):
+            with pytest.raises(timeouts._TimeIsUp):
                 backend_calls.ask(app)
+        tries.append(2)
         raise RuntimeError("cannot tidy up")
 
     with pytest.raises(Silent):
         call_here(app, stubborn)
+    assert tries == [2]

@@ -125,7 +125,7 @@ def test_a_thread_that_cannot_be_broken_off_has_its_outcome_recorded_and_the_oth
     assert [child.wait(TIMEOUT).outcome for child in children] == ["succeeded"] * 3
     server.process.thaw()
     assert results(shop, first, *children) == ["ValueError('out of stock')"] + ["'done'"] * 3
-    assert (worker.stop(), worker.logs().count("received"), worker.logs().count("ended as failed")) == (0, 4, 1)
+    assert (worker.stop(), worker.logs().count("received"), worker.logs().count("] ended as failed")) == (0, 4, 1)
 
 
 def test_a_write_that_returns_while_another_thread_ends_its_attempt_waits_for_that(monkeypatch):
