@@ -14,7 +14,6 @@ from beatstore.engine import childless, completions, outbox, ownership, polling,
 from beatstore.engine.completions import Report
 from beatstore.engine.outbox import Receipt
 from beatstore.model import SECOND, micros
-from beatstore.model.cluster_rows import NoticeRow
 from beatstore.model.errors import LockBusy, StoreUnavailable
 from beatstore.model.events import EventKind
 from beatstore.model.rows import FiringRow
@@ -48,9 +47,7 @@ class Dispatcher:
         app, call = runtime.app, backend_calls.call_here if worker else backend_calls.call
         #: A node replaces these two, since it must not wait for the result backend.
         self.read_backend: results.Backend = lambda id: call(app, functools.partial(stored.from_backend, app, id))
-        self.tell_backend: Callable[[list[NoticeRow]], None] = lambda left: final_states.tell_backend(
-            runtime, left, call
-        )
+        self.tell_backend: Callable[..., None] = functools.partial(final_states.tell_backend, runtime, call=call)
         self.marks_later = worker is not None
         self._unmarked: list[Receipt] = []
         self._marking = False

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from beatstore.db import versions
 from beatstore.db.transaction import Tx
@@ -121,13 +121,15 @@ def _broker(operator: Operator) -> _Verdict:
     return OK, f"{where} answers."
 
 
-def _backend_trouble(app: Any) -> str | None:
+def _backend_trouble(operator: Operator) -> _Verdict | None:
+    fix = "See that it runs and can be reached. Plain tasks wait for it, and may fill the workers."
     try:
-        backend_calls.call_aside(app, partial(backend_calls.ask, app), _TIMEOUT)
+        backend_calls.call_aside(operator.app, partial(backend_calls.ask, operator.app), _TIMEOUT)
     except backend_calls.Silent as error:
-        return str(error)
+        return PROBLEM, str(error), fix
     except Exception as error:  # each backend has errors of its own
-        return f"The result backend cannot be reached: {error_text(error)}"
+        cause = f": {error_text(error)}" if operator.reveals else "."
+        return PROBLEM, f"The result backend cannot be reached{cause}", fix
     return None
 
 
@@ -256,12 +258,8 @@ class _Examination:
         runtime = self.operator.runtime
         if not replies.backend_kind(runtime.app):
             return SKIPPED, "This app has no result backend."
-        if replies.backend_kind(runtime.app) != "rpc" and (trouble := _backend_trouble(runtime.app)):
-            return (
-                PROBLEM,
-                trouble,
-                "See that it runs and can be reached. Plain tasks wait for it, and may fill the workers.",
-            )
+        if replies.backend_kind(runtime.app) != "rpc" and (trouble := _backend_trouble(self.operator)):
+            return trouble
         untold = stats.untold(self.tx, runtime.name, _SAMPLE)
         if untold.age > micros(runtime.settings.resend_after):
             late = words.span(untold.age / SECOND)
@@ -270,6 +268,9 @@ class _Examination:
         return OK, "Nothing is overdue for the result backend."
 
     def nodes(self) -> _Verdict:
+        if idle := [node.name for node in stats.live_nodes(self.tx, NodeKind.WORKER) if not json.loads(node.queues)]:
+            fix = "Its main loop may hang, which its log would say. Restart it if so."
+            return WARNING, f"A live worker serves no queue: {words.some(idle)}.", fix
         if dead := stats.dead_nodes(self.tx):
             names = words.some(dict.fromkeys(node.name for node in dead))
             fix = "Find out why. The list of nodes says which attempts each had."

@@ -63,7 +63,7 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
     """Claim the attempt, run its task through `trace`, and report. Returns what a tracer does."""
     if not attempt.claim():
         return tasks.traced_as_ignored()
-    no_limit = backend_calls.time_limit_at.set(attempt.time_limit_at)
+    outer_limit = backend_calls.time_limit_at.set(attempt.time_limit_at)
     outer = _running.set(attempt), context.active.set(attempt.context)
     try:
         if early_ending := attempt.early_ending(_vetoes(attempt.runtime)):
@@ -90,12 +90,10 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
         attempt.conclude()
         # Not before: Celery would take whatever is sent while the task is current for the task's own child.
         attempt.follow_up()
-        backend_calls.time_limit_at.reset(no_limit)
+        backend_calls.time_limit_at.reset(outer_limit)
         attempt.progress.end()
-        del (
-            attempt.context,
-            attempt.writes,
-        )  # they refer to each other, and the task's values should go now, not at a collection
+        # These refer back to it, and the task's values should go now, not at a collection.
+        del attempt.context, attempt.writes
 
 
 def _leave_chord(attempt: Attempt, reason: str) -> None:

@@ -13,6 +13,8 @@ from beatstore.engine.history import Ending
 from celery_chains import Limit, Outcome, Trigger, continues_after
 from celery_chains.broker import result_backend
 from celery_chains.node.notifier import Notifier
+from celery_chains.operations import doctor
+from celery_chains.operations.operator import Operator
 from celery_chains.worker.spool import MainSpool
 from tests.operations.test_explanations import problems, why
 
@@ -158,6 +160,8 @@ def test_doctor_names_a_backend_that_cannot_be_reached(shop, cli, monkeypatch):
     shop.app.conf.result_backend = "cache+memory://"
     monkeypatch.setattr(shop.app.backend, "get", lambda _: 1 / 0)
     assert "cannot be reached: ZeroDivisionError" in problems(cli, "--only", "results")["results"]
+    (hidden,) = doctor.examine(Operator(shop.app, reveals=False), ["results"])
+    assert hidden.message == "The result backend cannot be reached."
 
 
 def test_a_worker_holds_one_in_memory_only_until_it_is_recorded(tmp_path):

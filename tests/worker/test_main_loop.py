@@ -26,8 +26,9 @@ def test_doctor_says_so_and_another_worker_takes_what_it_had_prefetched():
         first.wait_for_log(f"[{prefetched.id}] received")
         shop.app.control.broadcast("hang")
         first.wait_for_log("has stood still for 4 seconds")
-        doctor = shop.celery("chains", "doctor", "--only", "queues")
+        doctor = shop.celery("chains", "doctor", "--only", "queues", "--only", "nodes")
         assert (doctor.wait(), "No live worker serves the queue" in doctor.logs()) == (1, True)
+        assert f"serves no queue: {first.name}." in " ".join(doctor.logs().split())
         second = shop.worker()
         assert prefetched.wait(60).outcome == "succeeded"
         shop.journal.note(release="loop")
