@@ -39,7 +39,7 @@ LIBRARIES = {
             "celery.worker.request": "Request._already_revoked Request._already_cancelled Request.on_success "
             "Request.request_dict Request.worker_pid",
             "celery.worker.consumer": "Consumer.update_strategies Consumer.create_task_handler "
-            "Consumer.on_unknown_task",
+            "Consumer.on_unknown_task Consumer.call_soon",
             "celery.worker.state": "requests reserved_requests active_requests revoked should_terminate task_ready "
             "should_stop all_total_count",
         },

@@ -96,9 +96,9 @@ def handle_anew(consumer: Any, message: Any) -> None:
     consumer.create_task_handler()(message)
 
 
-def free_event_loop(worker: Any) -> Any:
-    """The worker's event loop, or None if it has none or runs its tasks there."""
-    return None if isinstance(worker.pool, solo.TaskPool) else worker.hub
+def may_wait_for_tasks(worker: Any) -> bool:
+    """Whether a task may be holding up the main loop just now: one that runs there, or fills a pool that blocks."""
+    return (worker.hub is None or isinstance(worker.pool, solo.TaskPool)) and bool(state.active_requests)
 
 
 def has_processes(pool: Any) -> bool:

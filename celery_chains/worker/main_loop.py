@@ -19,10 +19,11 @@ class MainLoop:
 
     def stands_still(self) -> bool:
         """Asked at each heartbeat."""
-        if (hub := workers.free_event_loop(self._worker)) is None:
+        if workers.may_wait_for_tasks(self._worker):
+            self._answer()
             return False
         self._unanswered += 1
-        hub.call_soon(self._answer)
+        self._worker.consumer.call_soon(self._answer)
         if self._unanswered == self._most + 1 and not workers.is_shutting_down():
             log(
                 logging.ERROR,

@@ -1,5 +1,6 @@
 """The shop's processes, with what its store, its result backend and Flower say of a firing."""
 
+import textwrap
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,11 @@ from tests.support.waiting import TIMEOUT, wait_until
 SHOP = Path(__file__).with_name("shop.py")
 QUICK = {"chains_lost_after": 30, "chains_resend_after": 2}
 MORTAL = {"chains_lost_after": 4, "chains_resend_after": 2}
+
+
+def in_nodes(code):
+    """The shop's source, with code that the test's own process must not run as it imports that."""
+    return f"{SHOP.read_text()}\nif JOURNAL_VARIABLE in os.environ:\n{textwrap.indent(code, '    ')}"
 
 
 def impatient_backend(server):

@@ -2,21 +2,18 @@
 
 from beatstore.maintenance import nodes
 from tests.support.waiting import wait_until
-from tests.worker.support import MORTAL, SHOP, new_shop
+from tests.worker.support import MORTAL, in_nodes, new_shop
 
-HANGING = (
-    SHOP.read_text()
-    + """
+HANGING = in_nodes("""
 from datetime import timedelta
-from celery.worker.control import control_command
 from celery_chains.worker import main_loop
 main_loop.LEAST = timedelta(seconds=2)
 
-@control_command()
-def hang(state):
-    wait_until(lambda: is_released("loop"), timeout=170)
-"""
-)
+@signals.task_received.connect
+def hang(request, **_):
+    if request.name == "shop.add":
+        wait_until(lambda: is_released("loop"), timeout=170)
+""")
 
 
 def test_doctor_says_so_and_another_worker_takes_what_it_had_prefetched():
@@ -24,7 +21,7 @@ def test_doctor_says_so_and_another_worker_takes_what_it_had_prefetched():
         first = shop.open(concurrency=1)
         running, prefetched = shop.started("hold"), shop.enqueue("return")
         first.wait_for_log(f"[{prefetched.id}] received")
-        shop.app.control.broadcast("hang")
+        shop.module.add.delay(1, 2)
         first.wait_for_log("has stood still for 4 seconds")
         doctor = shop.celery("chains", "doctor", "--only", "queues", "--only", "nodes")
         assert (doctor.wait(), "No live worker serves the queue" in doctor.logs()) == (1, True)
@@ -38,3 +35,17 @@ def test_doctor_says_so_and_another_worker_takes_what_it_had_prefetched():
         second.stop()
         wait_until(lambda: shop.read(nodes.served_queues))
         assert len(shop.runs(prefetched)) == 1
+
+
+def test_a_solo_or_gevent_worker_is_found_too_but_not_for_a_long_task():
+    with new_shop("sqlite", "redis", MORTAL, HANGING) as shop:
+        beat, pools = shop.beat(), ("solo", "gevent")
+        workers = [shop.worker(pool=pool, concurrency=1, queues=shop.broker.queue(pool)) for pool in pools]
+        jobs = [shop.started("spin", options={"queue": shop.broker.queue(pool)}) for pool in pools]
+        shop.outlast(beat, MORTAL["chains_lost_after"] + 1)
+        assert ["stood still" in worker.logs() for worker in workers] == [False, False]
+        shop.release(*jobs)
+        for pool in pools:
+            shop.module.add.apply_async((1, 2), queue=shop.broker.queue(pool))
+        for worker in workers:
+            worker.wait_for_log("has stood still")

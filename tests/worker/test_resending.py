@@ -11,7 +11,7 @@ from celery_chains.node.resender import Resender
 from tests.faults import points
 from tests.support.relay import Relay
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.worker.support import QUICK, SHOP, new_shop
+from tests.worker.support import QUICK, SHOP, in_nodes, new_shop
 
 
 def resends(shop):
@@ -335,7 +335,7 @@ workers.handle_anew = handle_anew
 
 def test_of_many_copies_a_worker_holds_only_those_that_wait_for_a_look():
     settings = QUICK | {"worker_prefetch_multiplier": 1}
-    with new_shop("sqlite", "redis", settings, SHOP.read_text() + COUNTED_HOLDS) as shop:
+    with new_shop("sqlite", "redis", settings, in_nodes(COUNTED_HOLDS)) as shop:
         shop.beat()
         batch = shop.chains.batch([shop.call("return")] * 30)
         shop.wait_sent(*batch.jobs)

@@ -13,11 +13,9 @@ from celery_chains.worker.backend_writes import AttemptWrites, Write
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Redis
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.worker.support import QUICK, SHOP, Flower, new_shop, notices
+from tests.worker.support import QUICK, Flower, in_nodes, new_shop, notices
 
-HASTY = (
-    SHOP.read_text()
-    + """
+HASTY = """
 from celery_chains.broker import backend_calls
 backend_calls.TIMEOUT, backend_calls.ASK_EVERY = float(os.environ.get("PATIENCE", 2)), 1
 
@@ -26,7 +24,6 @@ def linger(task, kwargs, **_):
     if kwargs.get("extra") == "linger":
         hold(task)
 """
-)
 SILENT = "The result backend does not answer."
 
 
@@ -39,7 +36,7 @@ def server():
 @pytest.fixture(scope="module")
 def running(server):
     celery = {"result_backend": server.url, "worker_send_task_events": True, "worker_lost_wait": 0.5}
-    with new_shop("postgres", "redis", QUICK | celery, HASTY) as shop, Flower(shop.app) as shop.flower:
+    with new_shop("postgres", "redis", QUICK | celery, in_nodes(HASTY)) as shop, Flower(shop.app) as shop.flower:
         shop.beat()
         yield shop
 
@@ -152,7 +149,7 @@ def test_nodes_start_without_a_sql_backend_and_record_outcomes_while_its_driver_
     with (
         Postgres() as server,
         Relay(server.url.replace("psycopg", "psycopg2")) as relay,
-        new_shop("sqlite", "redis", QUICK | {"result_backend": f"db+{relay.url}"}, HASTY) as shop,
+        new_shop("sqlite", "redis", QUICK | {"result_backend": f"db+{relay.url}"}, in_nodes(HASTY)) as shop,
     ):
         server.stop()
         worker = shop.open(concurrency=1)
@@ -180,7 +177,7 @@ def test_a_backend_that_is_silent_holds_up_no_other_duty():
 
 
 def test_a_step_that_needs_a_result_from_a_silent_backend_holds_up_no_other_job():
-    source = HASTY + "from beatstore.db import deadlines\ndeadlines.REPLY_TIMEOUT = 2\n"
+    source = in_nodes(f"{HASTY}\nfrom beatstore.db import deadlines\ndeadlines.REPLY_TIMEOUT = 2")
     with Redis() as backend, new_shop("sqlite", "redis", QUICK | {"result_backend": backend.url}, source) as shop:
         worker = shop.open()
         job = shop.chains.enqueue(chain(shop.call("large"), shop.module.add.s("!").set(wait_for="go")))
