@@ -77,8 +77,8 @@ def _interrupting(work: Callable[[], T]) -> T:
     try:
         return timeouts.interrupt_after(patience(), work)
     except TimeoutError:
-        if django := sys.modules.get("django.db"):  # the statement that was broken off would fail the next one
-            django.connections.close_all()
+        if "django.db" in sys.modules and sys.modules["django.conf"].settings.configured:
+            sys.modules["django.db"].connections.close_all()  # a statement that was broken off would fail the next
         raise
 
 

@@ -268,13 +268,16 @@ class _Examination:
         return OK, "Nothing is overdue for the result backend."
 
     def nodes(self) -> _Verdict:
+        said = []
         if idle := [node.name for node in stats.live_nodes(self.tx, NodeKind.WORKER) if not json.loads(node.queues)]:
             fix = "Its main loop may hang, which its log would say. Restart it if so."
-            return WARNING, f"A live worker serves no queue: {words.some(idle)}.", fix
+            said.append((f"A live worker serves no queue: {words.some(idle)}.", fix))
         if dead := stats.dead_nodes(self.tx):
             names = words.some(dict.fromkeys(node.name for node in dead))
-            fix = "Find out why. The list of nodes says which attempts each had."
-            return WARNING, f"{_amount(len(dead), 'node')} declared dead in the last day: {names}.", fix
+            fix = "Find out why each died. The list of nodes says which attempts each had."
+            said.append((f"{_amount(len(dead), 'node')} declared dead in the last day: {names}.", fix))
+        if said:
+            return WARNING, " ".join(message for message, _ in said), " ".join(fix for _, fix in said)
         return OK, "None has been declared dead in the last day."
 
     def runs(self) -> _Verdict:

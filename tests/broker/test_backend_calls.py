@@ -66,10 +66,12 @@ def test_a_task_shares_the_silence_of_its_app_unless_it_has_a_backend_of_its_own
     assert [backend_calls.is_silent(owner) for owner in (app, usual, own)] == [True, True, False]
 
 
-def test_an_alarm_of_the_tasks_own_stays_and_djangos_connections_are_closed(app, monkeypatch):
+@pytest.mark.parametrize("configured", [True, False])
+def test_an_alarm_of_the_tasks_own_stays_and_djangos_connections_are_closed(app, monkeypatch, configured):
     closed = []
     django = SimpleNamespace(connections=SimpleNamespace(close_all=lambda: closed.append(True)))
     monkeypatch.setitem(sys.modules, "django.db", django)
+    monkeypatch.setitem(sys.modules, "django.conf", SimpleNamespace(settings=SimpleNamespace(configured=configured)))
     handler, timer = signal.signal(signal.SIGALRM, print), signal.setitimer(signal.ITIMER_REAL, 900)
     try:
         with pytest.raises(Silent):
@@ -78,7 +80,7 @@ def test_an_alarm_of_the_tasks_own_stays_and_djangos_connections_are_closed(app,
     finally:
         signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, *timer)
-    assert closed == [True]
+    assert bool(closed) == configured
 
 
 def test_calls_that_are_set_aside_share_one_connection():
