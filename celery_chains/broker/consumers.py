@@ -8,11 +8,15 @@ from celery_chains.compat import transports
 REPORTS = "celery-chains"
 
 
-def not_reporting(app: Any, connection: Any) -> dict[str, str]:
-    """By queue, the name of such a worker. The empty name stands for any queue that a pattern is bound to."""
+def not_reporting(app: Any, connection: Any) -> dict[str, str] | None:
+    """By queue, the name of such a worker, or None if no worker of any kind answered.
+
+    The empty name stands for any queue that a pattern is bound to.
+    """
     if not connection.supports_exchange_type("fanout"):  # the broker has no remote control
         return {}
-    stats = transports.ask_workers(app, connection, "stats")
+    if not (stats := transports.ask_workers(app, connection, "stats")):
+        return None
     if not (names := [name for name, reply in stats.items() if REPORTS not in reply and "error" not in reply]):
         return {}
     found = {}

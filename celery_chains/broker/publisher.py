@@ -290,8 +290,8 @@ class Publisher:
             can_tell = queue and transports.counts_exactly(producer.connection)
             return transports.queue_depth(producer.connection, queue) if can_tell else None
 
-    def workers_not_reporting(self) -> dict[str, str]:
-        """By queue. It waits a second for replies, on a connection of its own so that sending goes on."""
+    def workers_not_reporting(self) -> dict[str, str] | None:
+        """As `consumers.not_reporting`. It waits a second for replies, on a connection of its own."""
         connection = self._connect().connection
         try:
             return consumers.not_reporting(self.runtime.app, connection)

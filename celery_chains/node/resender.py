@@ -36,6 +36,7 @@ class Resender:
         self._evidence: dict[tuple[str, int], tuple[int, int]] = {}
         #: When the last look for workers began, and when the present round did.
         self._asked_at = self._round_began = -math.inf
+        self._unanswered_since = math.inf
         #: By lane: when the last copy was sent whose arrival was followed by a look.
         self._looked_past: dict[tuple[str, str, int], int] = {}
         self._blocked = Blocked()
@@ -130,4 +131,14 @@ class Resender:
 
     def _note_workers(self, app: str) -> None:
         found = self.dispatcher.publisher.workers_not_reporting()
-        self.dispatcher.run(lambda tx: sightings.note(tx, app, found))
+        if found is not None:
+            self._unanswered_since = math.inf
+        elif self._may_be_reconnecting():
+            return
+        self.dispatcher.run(lambda tx: sightings.note(tx, app, found or {}))
+
+    def _may_be_reconnecting(self) -> bool:
+        """After a look that not even the live workers answered. The broker may have restarted, so nobody has left."""
+        self._unanswered_since = min(self._unanswered_since, now := time.monotonic())
+        longest = self.dispatcher.runtime.settings.lost_after.total_seconds()  # they may have no remote control
+        return now - self._unanswered_since < longest and bool(self.dispatcher.read(nodes.served_queues))

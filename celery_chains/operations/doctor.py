@@ -148,7 +148,7 @@ def _ask_workers(operator: Operator) -> list[_Worker]:
 
 def _ask_who_does_not_report(operator: Operator) -> dict[str, str]:
     try:
-        return Publisher(operator.runtime).workers_not_reporting()
+        return Publisher(operator.runtime).workers_not_reporting() or {}
     except Exception:  # each transport has errors of its own
         return {}
 
