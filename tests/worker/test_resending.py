@@ -5,7 +5,9 @@ import signal
 import pytest
 
 from beatstore.engine import polling
-from beatstore.maintenance import resending, sightings
+from beatstore.maintenance import nodes, resending, sightings
+from beatstore.model import SECOND
+from beatstore.model.cluster_rows import NodeRow
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.resender import Resender
 from tests.faults import points
@@ -418,3 +420,21 @@ def test_the_next_round_notices_that_such_a_worker_has_left_a_queue_that_firings
         list(resender.resend())
         sighting = dispatcher.read(lambda tx: sightings.on_queue(tx, "shop", queue))
         assert sighting.may_have_taken(dispatcher.read(lambda tx: tx.now) + 1) != ours
+
+
+def test_a_look_that_no_live_worker_answers_does_not_show_at_once_that_such_a_worker_has_left():
+    """As after a restart of the broker. It may come back, run firings and leave before the next look."""
+    with new_shop(settings={"chains_lost_after": 2}) as shop:
+        queue, dispatcher = shop.broker.default_queue, Dispatcher(shop.chains._runtime)
+        resender, reconnecting = Resender(dispatcher, watches=True), NodeRow("id", "worker", "w", "shop", 600 * SECOND)
+        reconnecting.queues = f'["{queue}"]'
+        dispatcher.run(lambda tx: nodes.register(tx, reconnecting))
+        dispatcher.run(lambda tx: resending.note_received(tx, "shop", queue, 0, 1))
+        dispatcher.run(lambda tx: sightings.note(tx, "shop", {queue: "rolled@back"}))
+
+        def has_left():
+            list(resender.resend())
+            return dispatcher.read(lambda tx: sightings.on_queue(tx, "shop", queue)).gone_at
+
+        assert not has_left()
+        wait_until(has_left)  # since workers may have no remote control
