@@ -14,8 +14,9 @@ from beatstore.db import threads
 
 #: Seconds. Well above the longest wait for a lock, and short enough for work to resume within half a minute.
 REPLY_TIMEOUT = 20
+_TICK = 0.1
 
-#: For each that waits for a reply: the seconds that have passed, its limit, and what to do then. A frozen process
+#: For each that waits for a reply: the ticks that have passed, its limit, and what to do then. A frozen process
 #: counts none.
 _waiting: dict[Any, tuple[Iterator[int], float, Callable[[Any], None]]] = {}
 _watchers: set[object] = set()
@@ -46,9 +47,9 @@ def stop(waiter: Any) -> None:
 def _watch() -> None:
     """Runs only while something waits, so an idle process has no thread of ours."""
     while True:
-        threads.sleep(1)
-        for waiter, (seconds, limit, overdue) in list(_waiting.items()):
-            if next(seconds) > limit:
+        threads.sleep(_TICK)
+        for waiter, (ticks, seconds, overdue) in list(_waiting.items()):
+            if (next(ticks) - 1) * _TICK >= seconds:
                 stop(waiter)
                 overdue(waiter)
         if not _waiting:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from beatstore.db.transaction import Tx
 from beatstore.engine import canvases, claims, endings, lookup, outbox
@@ -68,7 +68,7 @@ class Report:
         return cls(ReportKind.NOT_STARTED, id, token, attempt, ending, delay=delay, sends=sends, expires_at=expires_at)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self, default=vars)
 
     @classmethod
     def from_json(cls, text: str) -> Report:

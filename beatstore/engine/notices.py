@@ -1,6 +1,6 @@
 """What the result backend may lack or have wrong. A notice is stored with the change, and lasts until it is told."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -77,18 +77,19 @@ def take(tx: Tx, app: str, for_worker: bool, limit: int, lease: int) -> list[Not
     return taken
 
 
+def running(tx: Tx, ids: Collection[str]) -> set[str]:
+    """Those of these firings for which a worker may be storing a state."""
+    busy = FiringState.RUNNING, FiringState.DELEGATED
+    return {firing.id for firing in tx.find(FiringRow, "id", ids) if firing.state in busy}
+
+
 def standings(tx: Tx, notices: Sequence[NoticeRow]) -> dict[str, Standing]:
     """By the step's id. One that has been pruned is left out."""
     ids = {notice.record_id for notice in notices}
-    # In this order, so that a step which ends meanwhile is seen as one or the other.
-    running = {
-        firing.id
-        for firing in tx.find(FiringRow, "id", ids)
-        if firing.state in (FiringState.RUNNING, FiringState.DELEGATED)
-    }
+    busy = running(tx, ids)  # first, so that a step which ends meanwhile is seen as one or the other
     found: dict[str, Standing] = {}
     for record in sorted(tx.find(RecordRow, "id", ids), key=lambda record: record.seq):
-        found[record.id] = Standing(record, record.id in found, record.id in running)
+        found[record.id] = Standing(record, record.id in found, record.id in busy)
     return found
 
 

@@ -5,19 +5,24 @@ That process then makes no such call until the backend has answered a question i
 
 import contextlib
 import contextvars
+import datetime
+import json
 import logging
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable
+from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar
+from uuid import UUID
+
+from celery import Task
 
 from beatstore.db import forking
 from beatstore.model import new_id
 from beatstore.model.errors import StoreUnavailable
-from celery_chains.broker import replies
+from celery_chains.broker import django_connections, replies
 from celery_chains.core import timeouts
 from celery_chains.core.events import log
 
@@ -27,6 +32,7 @@ TIMEOUT = 5.0  # seconds that a task's thread gives the backend
 ASK_EVERY = 10.0  # longer than that, so that work mostly goes on while a backend answers and takes no write
 _PROMPT = 1.0  # an error that takes longer counts as silence
 _LEAST = 0.05
+_SCALARS = (bytes, datetime.date, datetime.datetime, datetime.time, datetime.timedelta, Decimal, UUID)
 
 #: When the running task's hard time limit strikes, on the monotonic clock.
 time_limit_at = contextvars.ContextVar("celery_chains.time_limit_at", default=math.inf)
@@ -52,33 +58,59 @@ def call(owner: Any, work: Callable[[], T]) -> T:
     began = time.monotonic()
     try:
         return work()
-    except Exception as error:
-        if not isinstance(error, TimeoutError) and time.monotonic() - began < _PROMPT:
-            raise
+    except TimeoutError:
         note_silence(owner)
-        if isinstance(error, TimeoutError):
-            raise Silent from None
+        raise Silent from None
+    except Exception:
+        if time.monotonic() - began >= _PROMPT:
+            note_silence(owner)
         raise
 
 
-def patience() -> float:
+def task_timeout() -> float:
     """How long a task's thread may wait just now. A hard time limit must not strike a task that has returned."""
     return max(min(TIMEOUT, (time_limit_at.get() - time.monotonic()) / 4), _LEAST)
 
 
-def call_here(owner: Any, work: Callable[[], T]) -> T:
-    """`call` with a timeout, for a task's own thread, whose Django connection or tenant the backend may go by."""
-    if replies.only_replies(owner.backend):  # which must not leave half a message on the broker's connection
+def call_for_task(owner: Any, work: Callable[[], T], value: Any = None) -> T:
+    """`call` with a timeout, from a task's thread. `value` is what it stores, if that is the task's own.
+
+    It stays in this thread wherever it can be broken off here. So it does if it runs code that is not Celery's,
+    which may go by the thread's Django connection or tenant.
+    """
+    if _only_replies(owner):  # which must not leave half a message on the broker's connection
         return work()
+    if _needs_another_thread(owner.backend) and _is_plain(value):
+        return call_aside(owner, work, task_timeout())
     return call(owner, partial(_interrupting, work))
+
+
+def _needs_another_thread(backend: Any) -> bool:
+    kind = type(backend).__module__
+    if timeouts.is_green() or not kind.startswith("celery.backends."):
+        return False
+    return kind == "celery.backends.database" or not timeouts.has_alarm()  # a SQL driver may wait in its C code
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether encoding it runs no code of its own, as a lazy query would."""
+    try:
+        json.dumps(value.args if isinstance(value, BaseException) else value, default=_as_scalar)
+    except (TypeError, ValueError, RecursionError):
+        return False
+    return True
+
+
+def _as_scalar(value: object) -> None:
+    if type(value) not in _SCALARS:
+        raise TypeError
 
 
 def _interrupting(work: Callable[[], T]) -> T:
     try:
-        return timeouts.interrupt_after(patience(), work)
+        return timeouts.interrupt_after(task_timeout(), work)
     except TimeoutError:
-        if "django.db" in sys.modules and sys.modules["django.conf"].settings.configured:
-            sys.modules["django.db"].connections.close_all()  # a statement that was broken off would fail the next
+        django_connections.close()  # a statement that was broken off would fail the next
         raise
 
 
@@ -97,7 +129,7 @@ def is_silent(owner: Any) -> bool:
 
 
 def note_silence(owner: Any) -> None:
-    if not is_silent(owner) and replies.backend_kind(getattr(owner, "app", owner)) != "rpc":
+    if not is_silent(owner) and not _only_replies(owner):  # which has nothing to be asked for
         log(logging.WARNING, "The result backend does not answer. Going on without it.")
         _ask_later(_first_owner(owner))
 
@@ -119,5 +151,9 @@ def _ask_later(owner: Any) -> None:
 
 def _first_owner(owner: Any) -> Any:
     """The app, unless a task has a backend of its own."""
-    app = getattr(owner, "app", owner)
-    return app if app is owner or owner.backend is app.backend else owner
+    return owner.app if isinstance(owner, Task) and owner.backend is owner.app.backend else owner
+
+
+def _only_replies(owner: Any) -> bool:
+    """An app is not made to build its backend for this, since that may connect."""
+    return replies.only_replies(owner.backend) if isinstance(owner, Task) else replies.backend_kind(owner) == "rpc"

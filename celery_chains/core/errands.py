@@ -30,12 +30,16 @@ class Errands:
         threading.Thread(target=self._run, name=self._name, daemon=True).start()
 
     def _run(self) -> None:
-        while True:
-            work, future = self._waiting.get()
-            try:
-                with forking.no_fork(forking.BRIEFLY):
-                    future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-                # Result backends and Django keep a connection for each thread, and may never mend a broken one.
-                return self._start()
+        while _has_worked(*self._waiting.get()):
+            pass
+        self._start()  # result backends and Django keep a connection for each thread, and may never mend a broken one
+
+
+def _has_worked(work: Callable[[], T], future: Future[T]) -> bool:
+    try:
+        with forking.no_fork(forking.BRIEFLY):
+            future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
+        return False
+    return True

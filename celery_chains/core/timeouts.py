@@ -1,14 +1,20 @@
-"""Two ways not to wait for long on a library that has no timeout of ours. Both raise TimeoutError."""
+"""Ways not to wait for long on a library that has no timeout of ours."""
 
+import contextlib
+import contextvars
 import importlib
+import itertools
 import os
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from kombu.utils.compat import detect_environment
 
+from beatstore.db import deadlines, threads
 from celery_chains.core.errands import Errands
 
 T = TypeVar("T")
@@ -30,8 +36,14 @@ def is_green() -> bool:
     return detect_environment() != "default"
 
 
+def has_alarm() -> bool:
+    """Whether a signal can break off this thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and hasattr(signal, "SIGALRM") and signal.getsignal(signal.SIGALRM) is not None
+
+
 def interrupt_after(seconds: float, work: Callable[[], T]) -> T:
-    """Run `work` here, and break it off as Celery does at a soft time limit.
+    """Run `work` here, and break it off with TimeoutError, as Celery does at a soft time limit.
 
     Nothing can break off a thread other than the main one, or a driver that waits inside its C code.
     """
@@ -39,8 +51,7 @@ def interrupt_after(seconds: float, work: Callable[[], T]) -> T:
         if is_green():
             with importlib.import_module(detect_environment()).Timeout(seconds, _TimeIsUp):
                 return work()
-        can_signal = hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread()
-        return _with_alarm(seconds, work) if can_signal and signal.getsignal(signal.SIGALRM) is not None else work()
+        return _with_alarm(seconds, work) if has_alarm() else work()
     except _TimeIsUp:
         raise TimeoutError from None
 
@@ -71,13 +82,36 @@ def _with_alarm(seconds: float, work: Callable[[], T]) -> T:
 
 
 def abandon_after(seconds: float, work: Callable[[], T]) -> T:
-    """Run `work` in another thread, and leave it to itself if it takes longer."""
+    """Run `work` in another thread, and if it takes longer, raise TimeoutError and leave it to itself."""
     try:
         errands = _idle.pop()
     except IndexError:
         errands = Errands("chains-waits")
-    future = errands.submit(work)
+    future = errands.submit(partial(contextvars.copy_context().run, work))
     try:
         return future.result(seconds)
     finally:
         future.add_done_callback(lambda _: _idle.append(errands))
+
+
+@contextlib.contextmanager
+def watchdog(seconds: float, overdue: Callable[[], object]) -> Iterator[None]:
+    """Call `overdue` in a thread of the operating system if the block takes longer. Leaving the block waits for it."""
+    turns, finished = itertools.count(), False
+
+    def run() -> None:
+        nonlocal finished
+        try:
+            if next(turns) == 0:
+                overdue()
+        finally:
+            finished = True
+
+    deadlines.watch(run, seconds, threads.start)
+    try:
+        yield
+    finally:
+        deadlines.stop(run)
+        has_begun = next(turns) > 0
+        while has_begun and not finished:  # no lock, which would hold up every greenlet
+            time.sleep(0.01)

@@ -44,7 +44,7 @@ class Dispatcher:
         #: Beat replaces these two, since it alone can send `beat_schedule` entries.
         self.can_send: Callable[[FiringRow], bool] = lambda firing: not firing.entry or bool(firing.next_message)
         self.send: Callable[[FiringRow, Any], None] = functools.partial(send_stored, runtime)
-        app, call = runtime.app, backend_calls.call_here if worker else backend_calls.call
+        app, call = runtime.app, backend_calls.call_for_task if worker else backend_calls.call
         #: A node replaces these two, since it must not wait for the result backend.
         self.read_backend: results.Backend = lambda id: call(app, functools.partial(stored.from_backend, app, id))
         self.tell_backend: Callable[..., None] = functools.partial(final_states.tell_backend, runtime, call=call)

@@ -21,7 +21,17 @@ from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.worker import deliveries, gate
 from celery_chains.worker.attempt import Attempt
 from celery_chains.worker.progress import Progress
+from celery_chains.worker.reporter import Reporter
 from celery_chains.worker.spool import Spool
+
+
+class _HoldingBack(Reporter):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.held_back: list[Report] = []
+
+    def record(self, report: Report) -> None:
+        self.held_back.append(report)
 
 
 class _TimedAttempt(Attempt):
@@ -29,10 +39,8 @@ class _TimedAttempt(Attempt):
 
     ends_at = 0
     listens = False
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.held_back: list[Report] = []
+    new_reporter = _HoldingBack
+    reporter: _HoldingBack
 
     def why_stop(self) -> str | None:
         self.listens = True
@@ -44,9 +52,6 @@ class _TimedAttempt(Attempt):
 
     def new_progress(self) -> Progress:
         return Progress(self.runtime, self.id, self.delivery.token, in_background=False)
-
-    def record(self, report: Report) -> None:
-        self.held_back.append(report)
 
 
 class InlineWorker:
@@ -82,7 +87,7 @@ class InlineWorker:
             attempt = _TimedAttempt(self.dispatcher, self.spool, delivery, task, request)
             gate.run(attempt, self._tracer(task))
             attempt.progress.write()
-            ran = not any(report.ending.outcome == Outcome.VETOED for report in attempt.held_back)
+            ran = not any(report.ending.outcome == Outcome.VETOED for report in attempt.reporter.held_back)
             attempt.ends_at = self.clock() + self.durations.get(name, 0) * ran
             self.running.append(attempt)
 
@@ -104,10 +109,12 @@ class InlineWorker:
                 if a.delivery.token in asked and (a.listens or asked[a.delivery.token] == Cancel.TERMINATE)
             )
             if attempt := next(stopping, None):
-                attempt.held_back = [attempt.delivery.report(ReportKind.ENDED, attempt.id, Ending(Outcome.CANCELLED))]
+                attempt.reporter.held_back = [
+                    attempt.delivery.report(ReportKind.ENDED, attempt.id, Ending(Outcome.CANCELLED))
+                ]
         if attempt is None:
             return False
         self.running.remove(attempt)
-        for report in attempt.held_back:
+        for report in attempt.reporter.held_back:
             self._record(report, attempt.firing)
         return True

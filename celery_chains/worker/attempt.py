@@ -9,30 +9,29 @@ from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from celery import states
-from celery.exceptions import SoftTimeLimitExceeded
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import claims, history, notices, outbox, results, values
+from beatstore.engine import claims, outbox, results, values
 from beatstore.engine.admission import CannotWait
 from beatstore.engine.claims import Claimant, PlainRun
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.model import SECOND, Outcome, instant
 from beatstore.model.errors import ChainsError, NotFound, StoreUnavailable
-from beatstore.model.events import EventKind
-from beatstore.model.rows import NO_PAYLOAD, FiringRow, RecordRow
+from beatstore.model.rows import NO_PAYLOAD, FiringRow
 from beatstore.model.text import as_reason, error_text
 from celery_chains.broker import call_context, final_states, result_backend
 from celery_chains.broker.header import ERRBACK, FiringHeader
-from celery_chains.core import codec, endings
+from celery_chains.core import codec, endings, timeouts
 from celery_chains.core.context import Context
-from celery_chains.core.events import log
+from celery_chains.core.events import log, only_logging
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.worker import errbacks, rerunning
 from celery_chains.worker.backend_writes import AttemptWrites, Write
 from celery_chains.worker.deliveries import Delivery, expiry, step_failure
 from celery_chains.worker.limiting import Limiting
 from celery_chains.worker.progress import Progress
+from celery_chains.worker.reporter import Reporter
 from celery_chains.worker.retry_or_replace import RetryOrReplace
 from celery_chains.worker.spool import Spool
 from celery_chains.worker.task_scope import TaskScope
@@ -43,12 +42,12 @@ _ASK_EVERY = 0.5  # seconds between looks at the store, however often a task ask
 
 
 class Attempt:
+    new_reporter: type[Reporter] = Reporter
     firing: FiringRow | None = None
     _unadopted: PlainRun | None = None
     _unclaimed = False
     _final_state: tuple[str, Any] | None = None
     _reported = False
-    _superseded = False
     _stop_reason: str | None = None
     #: The whole text of a payload that the store shares among children, or why it is not to be had.
     _shared_payload: str | NotFound | None = None
@@ -67,12 +66,11 @@ class Attempt:
         self.limiting = Limiting(task, delivery, request)
         # Now, since tools take their headers out of a request as they read them.
         self._call_context = call_context.to_pass_on(self.runtime.app, request) if delivery.linked else {}
-        self.committed: list[Tx] = []
-        self._to_erase: list[Report] = []
+        self.reporter = self.new_reporter(dispatcher, spool, delivery, task.name, self.id)
         self._began = self._asked_at = time.monotonic()
-        self._time_limit = (request.get("timelimit") or [None])[0] or task.time_limit or delivery.worker_info.time_limit
-        self.time_limit_at = self._began + (self._time_limit or math.inf)
-        self.writes = AttemptWrites(task, self.id, self._is_void, self._end_before)
+        time_limit = (request.get("timelimit") or [None])[0] or task.time_limit or delivery.worker_info.time_limit
+        self.time_limit_at = self._began + (time_limit or math.inf)
+        self.writes = AttemptWrites(task, self.id, self)
 
     @property
     def is_tracked(self) -> bool:
@@ -99,6 +97,7 @@ class Attempt:
                     return False
         self.limiting.wait()
         if firing := self.firing:
+            self.reporter.firing = firing
             context = self.context
             context.trigger, context.scheduled_at = firing.key, instant(firing.scheduled_at)
             context.attempt = self.next_attempt.attempt = firing.attempt
@@ -134,7 +133,7 @@ class Attempt:
             else:
                 self.firing = claimed
         except Exception as error:
-            self._note_trouble(error)
+            self.reporter.note_trouble(error)
             if header.follows is not None and (self.limiting.own or isinstance(error, CannotWait)):
                 raise CannotWait from None
             self._unclaimed = header.follows is not None  # the store could not send that message again
@@ -159,20 +158,14 @@ class Attempt:
             self.dispatcher.follow_up(tx)
         return result
 
-    def _record_in_history(self) -> RecordRow | None:
-        try:
-            return self.dispatcher.read(lambda tx: history.latest(tx, self.id))
-        except ChainsError:
-            return None
-
     def _explain_refusal(self, header: FiringHeader) -> None:
         with contextlib.suppress(ChainsError):
             if self.dispatcher.read(
                 lambda tx: outbox.is_all_paused(tx) and claims.is_wanted(tx, self.id, header.attempt)
             ):
                 why = "Everything was paused, so its worker put it back."
-                return self.record(self.delivery.put_back(self.id, why, expiry(self.request)))
-        record = self._record_in_history()
+                return self.reporter.record(self.delivery.put_back(self.id, why, expiry(self.request)))
+        record = self.reporter.in_history()
         if record and record.outcome == Outcome.CANCELLED and not record.started_at:  # by a client, while it was queued
             final_states.show(self.dispatcher.publisher, record, self.dispatcher.worker)
         why = f"it has ended as {record.outcome}" if record else "another delivery has this attempt"
@@ -190,7 +183,7 @@ class Attempt:
         try:
             adopted, self.firing = self._commit(adopt)
         except Exception as error:
-            self._note_trouble(error)
+            self.reporter.note_trouble(error)
             if run.is_limited:
                 raise CannotWait from None
             self._unadopted = run
@@ -199,12 +192,6 @@ class Attempt:
         if not adopted:
             log(logging.INFO, f"Dropped a redelivery of {self.task.name}[{self.id}]: it has been run again already.")
         return adopted is True or self.firing is not None
-
-    def _note_trouble(self, error: BaseException) -> None:
-        if not isinstance(
-            error, ChainsError | CannotWait | SoftTimeLimitExceeded
-        ):  # the dispatcher has logged an outage
-            log(logging.ERROR, f"The store failed on {self.task.name}[{self.id}]: {error_text(error)}")
 
     def early_ending(self, vetoes: list[Callable[[Context], object]]) -> Ending | None:
         """How the firing ends without running its task, if it was cancelled or is vetoed."""
@@ -238,106 +225,89 @@ class Attempt:
             self._final_state = state, value
         self.conclude()
 
-    def conclude(self) -> None:
+    def conclude(self, record: Callable[[Report], None] | None = None) -> None:
         """Report, unless that is done. A soft time limit may have broken off an earlier call."""
-        next_attempt = self.next_attempt
-        if self._reported or not (self._final_state or next_attempt.kind):
+        if self._reported or not (self._final_state or self.next_attempt.kind):
             return
         state, value = self._final_state or (states.RETRY, None)
         if state != states.SUCCESS and self.spool.has(self.delivery.token, ReportKind.REVOKED):
-            self._superseded = True
+            self.reporter.superseded = True
             return  # the failure is only the signal that terminated it
+        self._end_with(self._report_on(state, value), record or self.reporter.record)
+
+    def end(self, ending: Ending) -> None:
+        self._end_with(self._report(ending, ReportKind.ENDED), self.reporter.record)
+
+    def _end_with(self, report: Report, record: Callable[[Report], None]) -> None:
+        if self.is_tracked:
+            record(report)
+        self._reported = True
+        if self.delivery.step_of and report.kind == ReportKind.ENDED and report.ending.outcome != Outcome.SUCCEEDED:
+            record(step_failure(self.delivery, self.delivery.step_of, report.ending))
+
+    def _report_on(self, state: str, value: Any) -> Report:
+        next_attempt = self.next_attempt
         next_attempt.on_end(state, value, self.task.acks_late)
         if next_attempt.kind is None:
             ending = endings.ending_of(state, value, self.context._traceback)
             self.writes.add_to(ending, value)
             if ending.result_error and result_backend.keeps_result(self.task, self.request):
                 ending.result, ending.result_error = results.IN_BACKEND + self.id, None
-            return self.end(ending)
+            return self._report(ending, ReportKind.ENDED)
         cause = error_text(value) if isinstance(value, BaseException) else "the task asked for it"
         why = f"Attempt {next_attempt.attempt} gave way to another: {cause}"
-        self._report(Ending(Outcome.CANCELLED, why), next_attempt.kind, next_attempt.message, next_attempt.delay)
+        return self._report(Ending(Outcome.CANCELLED, why), next_attempt.kind, next_attempt.message, next_attempt.delay)
 
-    def _end_before(self, write: Write) -> None:
-        """End the attempt from another thread, while its own still waits for the result backend."""
-        self.context._traceback = write.traceback
-        self.on_end(write.state, write.value)
-        self.follow_up()
-        self.committed, self._superseded = [], True
+    def _report(self, ending: Ending, kind: ReportKind, message: str | None = None, delay: int = 0) -> Report:
+        if self._unadopted:
+            self._unadopted.age = int((time.monotonic() - self._began) * SECOND)
+        ending = endings.with_payload(ending, self.context.payload)
+        if self.firing and self._shared_payload and ending.payload:  # so that the store needs no more copies
+            gone = isinstance(self._shared_payload, NotFound)
+            ending.payload = (
+                None if gone else values.relayered(self.firing.payload, str(self._shared_payload), ending.payload)
+            )
+        if self.delivery.linked:
+            ending.context, _ = codec.try_dumps(self._call_context, "")
+        report = self.delivery.report(kind, self.id, ending, next_message=message, delay=delay)
+        report.trigger_id = self.firing.trigger_id if self.firing else None
+        report.plain, report.unclaimed = self._unadopted, self._unclaimed
+        return report
 
-    def _is_void(self, state: str | None) -> bool:
+    def is_void(self, state: str | None) -> bool:
         """Whether it is the success that follows `retry(throw=False)`. Celery would never store over that."""
         return state == states.SUCCESS and self.next_attempt.kind == ReportKind.RETRY
+
+    def on_success_stored(self, value: Any) -> None:
+        if self.reporter.is_in_pool_process and not self._reported:
+            with only_logging(f"The success of {self.reporter.name} could not be noted"):
+                self.reporter.leave_fallback(self._report_on(states.SUCCESS, value))
+
+    def on_stuck_write(self, write: Write) -> None:
+        self.context._traceback, self._final_state = write.traceback, (write.state, write.value)
+        if timeouts.is_green():  # other nodes send what this releases
+            self.conclude(self.reporter.record_beside_greenlets)
+        else:
+            self.conclude()
+            self.reporter.follow_up()
+        self.reporter.superseded = True
+
+    def on_late_write(self) -> None:
+        self.reporter.wait_while_running()
+        self.reporter.correct_backend()
 
     def would_mislead(self) -> bool:
         """Whether the event that Celery is about to send is wrong. Flower would keep it over the true last one."""
         state = self._final_state[0] if self._final_state else None
         if state == states.RETRY:
-            ended = (row.id for tx in self.committed for kind, row in tx.events if kind == EventKind.FINISHED)
-            return self._superseded or self.id in ended
-        return self._is_void(state)
+            return self.reporter.superseded or self.reporter.has_ended_firing()
+        return self.is_void(state)
 
     def follow_up(self) -> None:
-        for tx in self.committed:
-            with contextlib.suppress(StoreUnavailable):
-                self.dispatcher.follow_up(tx)
-        if self._superseded and self.would_mislead() and (record := self._record_in_history()):
-            with contextlib.suppress(StoreUnavailable):  # Celery has just stored RETRY over it
-                self.dispatcher.run(lambda tx: notices.leave(tx, record))
-        while self._to_erase:  # only now, since the main process learns from them that the task ended in time
-            self.spool.erase(self._to_erase.pop())
-
-    def end(self, ending: Ending) -> None:
-        self._report(ending, ReportKind.ENDED)
-        if self.delivery.step_of and ending.outcome != Outcome.SUCCEEDED:
-            self.record(step_failure(self.delivery, self.delivery.step_of, ending))
-
-    def _report(self, ending: Ending, kind: ReportKind, message: str | None = None, delay: int = 0) -> None:
-        if self.is_tracked:
-            if self._unadopted:
-                self._unadopted.age = int((time.monotonic() - self._began) * SECOND)
-            ending = endings.with_payload(ending, self.context.payload)
-            if self.firing and self._shared_payload and ending.payload:  # so that the store needs no more copies
-                gone = isinstance(self._shared_payload, NotFound)
-                ending.payload = (
-                    None if gone else values.relayered(self.firing.payload, str(self._shared_payload), ending.payload)
-                )
-            if self.delivery.linked:
-                ending.context, _ = codec.try_dumps(self._call_context, "")
-            report = self.delivery.report(kind, self.id, ending, next_message=message, delay=delay)
-            report.trigger_id = self.firing.trigger_id if self.firing else None
-            report.plain, report.unclaimed = self._unadopted, self._unclaimed
-            self.record(report)
-        self._reported = True
-
-    def record(self, report: Report) -> None:
-        """Commit the report. If the store cannot take it now, leave it to the main process and free the pool slot."""
-        if limited := self._time_limit:  # which may end this process while it waits for the store
-            self.spool.write(report)
-        try:
-            counted, tx = self.dispatcher.record(report, None if self.delivery.linked else self.firing)
-        except BaseException as error:
-            self.spool.put(report)
-            if not isinstance(error, Exception):
-                raise
-            self._note_trouble(error)
-            return
-        self.committed.append(tx)
-        self._superseded = not (counted or limited) and report.id == self.id  # the main process may have been quicker
-        if report.id == self.id:
-            self.spool.keep(report, recorded=True)
-        if limited:
-            self._to_erase.append(report)
-        elif not counted and report.kind == ReportKind.ENDED and not self._is_on_record(report):
-            log(
-                logging.WARNING,
-                f"The outcome of {self.task.name}[{self.id}] does not count: the firing is no longer this attempt's.",
-            )
-
-    def _is_on_record(self, report: Report) -> bool:
-        """Whether history has this ending already. A report is repeated if the connection breaks after its commit."""
-        record = self._record_in_history()
-        return record is not None and (record.attempts, record.outcome) == (self.context.attempt, report.ending.outcome)
+        self.reporter.follow_up()
+        if self.reporter.superseded and self.would_mislead():  # Celery has just stored RETRY over it
+            self.reporter.correct_backend()
+        self.reporter.close()  # only now, since the time limit may strike while the broker keeps it waiting
 
 
 def is_foreign(dispatcher: Dispatcher, header: FiringHeader, task: str, id: str) -> bool:

@@ -6,25 +6,25 @@ Celery then goes on as if it had worked, so the task's hooks, callbacks and even
 import contextlib
 import contextvars
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from celery import states
 from celery.backends.base import DisabledBackend
 from kombu.exceptions import EncodeError
 
-from beatstore.db import deadlines, threads
+from beatstore.db import deadlines
 from beatstore.engine.history import Ending
 from beatstore.model.text import error_text
-from celery_chains.broker import backend_calls
+from celery_chains.broker import backend_calls, django_connections
 from celery_chains.compat import apps, tasks
 from celery_chains.core import packing, timeouts
 from celery_chains.core.events import log, only_logging
 
 #: Seconds that a worker's main process waits. It neither takes messages nor ends overdue tasks meanwhile.
 MAIN_TIMEOUT = 1.0
+_OVERDUE = 1.5  # times its timeout, after which a write is taken to be past breaking off
 
 
 class Write(NamedTuple):
@@ -48,7 +48,8 @@ class Writes:
     @contextlib.contextmanager
     def taken_over(self) -> Iterator[None]:
         with contextlib.suppress(Exception):  # a backend that cannot be built is for Celery to report
-            if not isinstance(backend := self.task.backend, DisabledBackend):
+            apps.intercept(backend := self.task.backend, "mark_as_done", _on_done)
+            if not isinstance(backend, DisabledBackend):
                 apps.intercept(backend, "store_result", _on_store)
                 apps.skip_result_subscription(backend, _is_celerys_own_call)  # nobody waits for its callbacks
         outer = _current.set(self)
@@ -75,33 +76,64 @@ class Writes:
     def _try(self, write: Write) -> object:
         return write.run() if write.is_needed else backend_calls.call_aside(self.task, write.run, MAIN_TIMEOUT)
 
+    def on_done(self, value: Any) -> None:
+        """Called once Celery has marked the task as done, whether or not it keeps the result."""
+
+
+class Writer(Protocol):
+    """The attempt whose writes these are."""
+
+    def is_void(self, state: str) -> bool: ...
+
+    def on_success_stored(self, value: Any) -> None:
+        """Celery is done with the backend, and goes on to the task's hooks."""
+
+    def on_stuck_write(self, write: Write) -> None:
+        """Called in another thread, for a last state whose write cannot be broken off."""
+
+    def on_late_write(self) -> None:
+        """Called in another thread, when a write that was left to itself has ended."""
+
 
 class AttemptWrites(Writes):
-    """Those from the thread that runs the task. `on_stuck` gets a last state whose write cannot be broken off."""
+    """Those from the thread that runs the task."""
 
-    def __init__(self, task: Any, id: str, is_void: Callable[[str], bool], on_stuck: Callable[[Write], None]) -> None:
-        super().__init__(task, id, is_void)
-        self._on_stuck = on_stuck
-        self._lock, self._under_way = threading.Lock(), list[Write]()
+    def __init__(self, task: Any, id: str, attempt: Writer) -> None:
+        super().__init__(task, id, attempt.is_void)
+        self._attempt = attempt
 
     def _try(self, write: Write) -> object:
-        if not timeouts.is_green():  # no other thread may use a greenlet's store
-            self._under_way.append(write)
-            deadlines.watch(self, backend_calls.patience() + 1, lambda _: threads.start(self._end_without_it))
-        try:
-            return write.run() if write.is_needed else backend_calls.call_here(self.task, write.run)
-        finally:
-            deadlines.stop(self)
-            with self._lock:
-                self._under_way.clear()
+        left = stuck = False
+        connections = django_connections.used_by(self.task.backend)
 
-    def _end_without_it(self) -> None:
-        with self._lock, only_logging(f"{self.task.name}[{self.id}] waits for the result backend, and is not ended"):
-            for write in self._under_way:
-                self.missed = True
-                backend_calls.note_silence(self.task)
+        def run() -> object:
+            try:
+                return write.run()
+            finally:
+                if left:
+                    contextvars.Context().run(self._attempt.on_late_write)  # the task and its time limit are over
+
+        def free() -> None:
+            nonlocal stuck
+            stuck = self.missed = True
+            with only_logging(f"{self.task.name}[{self.id}] waits for the result backend, and is not ended"):
+                if not timeouts.is_green():  # where it would start a greenlet, which this thread never runs
+                    backend_calls.note_silence(self.task)
                 if write.state != states.STARTED:
-                    self._on_stuck(write)
+                    self._attempt.on_stuck_write(write)
+            for each in () if write.is_needed else connections:
+                deadlines.cut(each.connection)
+
+        try:
+            with timeouts.watchdog(backend_calls.task_timeout() * _OVERDUE, free):
+                return run() if write.is_needed else backend_calls.call_for_task(self.task, run, write.value)
+        finally:
+            left = True
+            if stuck and connections:
+                django_connections.close()
+
+    def on_done(self, value: Any) -> None:
+        self._attempt.on_success_stored(value)
 
     def add_to(self, ending: Ending, value: Any) -> None:
         """Have the store tell the backend of the ending, if it was missed. `value` is what the task returned."""
@@ -127,3 +159,9 @@ def _on_store(usual: Callable[..., Any], *args: Any, **options: Any) -> Any:
     (_, value, state, *_), request = args, options.get("request")
     is_needed = bool(request and (request.chord or (request.chain and state in states.PROPAGATE_STATES)))
     return writes.write(Write(run, state, value, options.get("traceback"), is_needed))
+
+
+def _on_done(usual: Callable[..., Any], *args: Any, **options: Any) -> None:
+    usual(*args, **options)
+    if (writes := _current.get()) and args[:1] == (writes.id,) and _is_celerys_own_call():
+        writes.on_done(args[1])

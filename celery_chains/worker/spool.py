@@ -1,7 +1,8 @@
 """Where a worker keeps its reports: in the memory of its main process, and in files in case that dies.
 
 The files are in a private temporary folder, which may be emptied or full at any time. Nothing depends on them while
-the worker lives: a pool process also returns its reports with the task's result.
+the worker lives: a pool process also returns its reports with the task's result. A *fallback* is the report that
+counts only if its pool process does not live to record one.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Self
 
 from beatstore.db.database import Database
-from beatstore.engine.completions import Report, ReportKind
+from beatstore.engine.completions import AFTER_RUNNING, Report, ReportKind
 from beatstore.model.text import digest, error_text
 from celery_chains.core.events import log
 
@@ -34,6 +35,13 @@ def _name(token: str, kind: ReportKind) -> str:
     return f"{token}.{kind}.json"
 
 
+def _write(path: str, report: Report) -> None:
+    with contextlib.suppress(OSError):
+        with open(f"{path}.draft", "wb") as draft:
+            draft.write(report.to_json().encode())
+        os.replace(draft.name, path)
+
+
 class Spool:
     """A pool process's side."""
 
@@ -42,10 +50,17 @@ class Spool:
         self._to_return: list[tuple[Report, bool]] = []
 
     def write(self, report: Report) -> None:
-        path = self.folder / _name(report.token, report.kind)
+        _write(f"{self.folder}/{_name(report.token, report.kind)}", report)
+
+    def write_fallback(self, report: Report) -> None:
+        _write(self._fallback_path(report.token), report)
+
+    def erase_fallback(self, token: str) -> None:
         with contextlib.suppress(OSError):
-            path.with_suffix(".draft").write_text(report.to_json())
-            path.with_suffix(".draft").replace(path)
+            os.unlink(self._fallback_path(token))
+
+    def _fallback_path(self, token: str) -> str:
+        return f"{self.folder}/{token}.fallback"
 
     def erase(self, report: Report) -> None:
         with contextlib.suppress(OSError):
@@ -153,6 +168,17 @@ class MainSpool(Spool):
 
     def recorded(self, token: str) -> Report | None:
         return found[1] if (found := self._recorded.get(token)) else None
+
+    def last_report(self, token: str) -> Report | None:
+        """What came of an attempt whose process has died or is being killed, if it got so far. A fallback now waits."""
+        with contextlib.suppress(OSError):
+            if self._is_ours(self.folder):
+                report = Report.from_json(Path(self._fallback_path(token)).read_text())
+                report.ending.silent = True
+                self.put(report)
+                self.erase_fallback(token)
+        waiting = (self._waiting.get(_name(token, kind)) for kind in AFTER_RUNNING)
+        return next(filter(None, waiting), None) or self.recorded(token)
 
     def recorded_since(self, moment: float) -> list[Report]:
         """Oldest first. `moment` is on the monotonic clock."""

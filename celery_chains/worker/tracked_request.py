@@ -9,7 +9,7 @@ from typing import Any
 
 from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 
-from beatstore.engine.completions import ReportKind
+from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.model import Outcome
 from beatstore.model.text import error_text
@@ -30,9 +30,9 @@ class TrackedRequest(workers.RequestMixin):
     #: The receiver's messages that a task's own Strategy has yet to pass on.
     may_bypass: weakref.WeakSet[Any]
     delivery: Delivery | None = None
-    left_pool = _failing = False
-    #: Whether its task had reported when the pool failed it. That state must not go over the task's own.
-    _had_ended: bool | None = None
+    left_pool = _failing = _has_looked = False
+    #: What its task had reported when the pool failed it. That state must not go over the task's own.
+    _last_report: Report | None = None
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
@@ -76,8 +76,8 @@ class TrackedRequest(workers.RequestMixin):
         asked = self.was_stopped
         died = isinstance(error, WorkerLostError | Terminated) and not asked
         self.left_pool = True
-        if died or isinstance(error, TimeLimitExceeded):
-            self._look_whether_ended()
+        if (died or isinstance(error, TimeLimitExceeded)) and self._is_beyond_failing():
+            return None
         self._failing = True  # Celery takes it off the active requests before it sends a retry
         try:
             if died and delivery.header and (delivery.header.recover or rerunning.recovers(task)):
@@ -90,7 +90,7 @@ class TrackedRequest(workers.RequestMixin):
                 ending = Ending(Outcome.LOST, error_text(error))
                 if delivery.step_of:
                     self.worker_node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
-                if delivery.plain:  # the store may have been down when it began
+                if delivery.plain and not self._last_report:  # the store may have been down when it began
                     self.report(ReportKind.DIED, ending)
             with self._sparing_the_backend():
                 return super().on_failure(exc_info, *args, **kwargs)
@@ -110,7 +110,8 @@ class TrackedRequest(workers.RequestMixin):
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft and not workers.is_in_cold_shutdown():
-            self._look_whether_ended()
+            if self._is_beyond_failing():
+                return
             requeued = self.task.acks_late and not getattr(
                 self.task, "acks_on_timeout", self.task.acks_on_failure_or_timeout
             )
@@ -126,11 +127,27 @@ class TrackedRequest(workers.RequestMixin):
             return backend_calls.call_aside(self.task, ask, MAIN_TIMEOUT) if self._is_tracked else ask()
         return False
 
-    def _look_whether_ended(self) -> None:
-        """Once, since our own report of the time limit would count too."""
-        if self.delivery and self._had_ended is None:
-            spool, token = self.worker_node.attempts.spool, self.delivery.token
-            self._had_ended = spool.has(token, ReportKind.ENDED) or spool.recorded(token) is not None
+    def _is_beyond_failing(self) -> bool:
+        """Whether the task had ended well before the pool failed it. Celery would call its errbacks, or run it again.
+
+        A chord of Celery's own may still wait for its word, and only Celery can pass a plain run on.
+        """
+        if self.delivery is None:
+            return False
+        first_look, self._has_looked = not self._has_looked, True
+        if first_look:  # later, our own report of the time limit would count too
+            self._last_report = self.worker_node.attempts.spool.last_report(self.delivery.token)
+            self.worker_node.wake()
+        report = self._last_report
+        if not report or report.kind == ReportKind.LET_GO or report.ending.outcome == Outcome.FAILED or self.chord:
+            return False
+        if first_look:
+            log(logging.WARNING, f"{self.type}[{self.id}] had ended before its process died or ran out of time.")
+            self.acknowledge()
+            self.give_way_to_twin()
+            if report.ending.outcome == Outcome.SUCCEEDED:
+                self.send_event("task-succeeded", runtime=None)
+        return True
 
     @property
     def _is_tracked(self) -> bool:
@@ -138,5 +155,5 @@ class TrackedRequest(workers.RequestMixin):
 
     def _sparing_the_backend(self) -> contextlib.AbstractContextManager[None]:
         """The whole worker would wait for a write from here. Each of these endings also leaves a notice."""
-        writes = Writes(self.task, self.id, lambda _: bool(self._had_ended))
+        writes = Writes(self.task, self.id, lambda _: self._last_report is not None)
         return writes.taken_over() if self._is_tracked else contextlib.nullcontext()

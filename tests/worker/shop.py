@@ -62,6 +62,7 @@ def throw(error):
 ACTS = {
     "return": lambda task: "done",
     "raise": lambda task: throw(ValueError("out of stock")),
+    "raise_with_object": lambda task: throw(ValueError("out of stock", task)),
     "leak": lambda task: throw(ValueError("no answer from https://ada:hunter2@example.org/")),
     "large": lambda task: "é" * 2**21,
     "unserializable": lambda task: object(),
@@ -207,13 +208,14 @@ def closed(context):
     return context.payload.get("veto")
 
 
-@signals.task_prerun.connect
-def die_in_next_postrun(task, kwargs, **_):
-    if task.app is app and kwargs.get("extra") == "die in postrun":
-        receivers = signals.task_postrun.receivers
-        signals.task_postrun.connect(lambda **_: ACTS["die"](task), weak=False)
-        receivers.insert(0, receivers.pop())
-        signals.task_postrun.sender_receivers_cache.clear()
+@signals.task_success.connect
+@signals.task_failure.connect
+def act_in_hook(sender, **_):
+    """With `extra="hook:die"`, it dies after Celery has stored its state and before it has reported."""
+    kind, _, act = str((sender.request.kwargs or {}).get("extra")).partition(":")
+    if sender.app is app and kind == "hook":
+        note(event="hook", id=sender.request.id)
+        ACTS[act](sender)
 
 
 def celerys_own(first):

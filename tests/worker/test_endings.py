@@ -1,8 +1,9 @@
 """However Celery ends a task, its firing ends once, and the result backend and Flower show a final state."""
 
 import pytest
+from celery import uuid
 
-from tests.support.waiting import TIMEOUT, wait_until
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize(
@@ -98,9 +99,29 @@ def test_a_task_that_catches_its_soft_limit_succeeds(shop):
     assert shop.ended(job, "succeeded", "SUCCESS").result == "tidied up"
 
 
-def test_a_process_that_dies_in_postrun_is_noticed(shop):
-    job = shop.chains.enqueue(shop.module.act.s("return", extra="die in postrun"))
-    assert job.wait(TIMEOUT).outcome == "lost"
+@pytest.mark.parametrize(
+    ("hook", "options"),
+    [("die", {}), ("die", {"ignore_result": True}), ("ignore_signals", {"time_limit": 2})],
+    ids=["death", "death with no result", "time limit"],
+)
+def test_a_task_that_has_returned_succeeds_whatever_becomes_of_its_hooks(shop, hook, options):
+    errback = shop.call("return").set(immutable=True, task_id=uuid())
+    call = shop.module.act.s("return", extra=f"hook:{hook}").set(link_error=errback, **options)
+    with shop.chains.transaction() as tx:
+        job = tx.enqueue(call, recover=True)
+        job.child = job.then(shop.module.child)
+    assert shop.ended(job, "succeeded").result == "done"
+    shop.first_worker.wait_for_log(f"[{job.id}] had ended before its process")
+    wait_until(lambda: shop.flower.state_of(job) == "SUCCESS")
+    shop.ended(shop.enqueue("return"), "succeeded", "SUCCESS")
+    assert (len(shop.runs(job)), shop.runs(errback), "task-failed" in shop.flower.types(job)) == (1, [], False)
+
+
+def test_a_plain_run_that_has_returned_has_its_success_followed_although_its_process_dies(shop):
+    run = shop.module.linked_late.delay("return", extra="hook:die")
+    (child,) = shop.journal.wait_for(event="on_success", parent=run.id)
+    shop.first_worker.wait_for_log(f"[{run.id}] had ended before its process")
+    assert (child["result"], len(shop.runs(run))) == ("done", 1)
 
 
 def test_celery_shows_no_failure_while_a_recovered_firing_runs(shop):

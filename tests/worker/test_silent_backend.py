@@ -1,15 +1,11 @@
 """A result backend that keeps its connections open and never answers. Its own timeouts are longer than any test."""
 
-import threading
-from functools import partial
-from types import SimpleNamespace
+import textwrap
 
 import pytest
 import redis
-from celery import chain, group
+from celery import chain, group, uuid
 
-from celery_chains.broker import backend_calls
-from celery_chains.worker.backend_writes import AttemptWrites, Write
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Redis
 from tests.support.waiting import TIMEOUT, wait_until
@@ -23,6 +19,15 @@ backend_calls.TIMEOUT, backend_calls.ASK_EVERY = float(os.environ.get("PATIENCE"
 def linger(task, kwargs, **_):
     if kwargs.get("extra") == "linger":
         hold(task)
+
+from celery.backends.redis import RedisBackend
+
+def store_late(backend, id, value, state, *args, store=RedisBackend._store_result, **options):
+    wait_until(lambda: state != os.environ.get("SLOW_STATE") or is_released(state))
+    return store(backend, id, value, state, *args, **options)
+
+RedisBackend._store_result = store_late
+ACTS["linger"] = lambda task: wait_until(lambda: is_released("hook"))
 """
 SILENT = "The result backend does not answer."
 
@@ -55,7 +60,7 @@ def results(shop, *jobs):
     return [repr(shop.app.AsyncResult(job.id).get(TIMEOUT, propagate=False)) for job in jobs]
 
 
-@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
 def test_jobs_go_on_and_the_backend_gets_what_it_missed(frozen, server, pool):
     shop, enqueue, call = frozen, frozen.chains.enqueue, frozen.call
     worker = shop.worker(pool=pool, concurrency=1)
@@ -98,7 +103,7 @@ def test_the_wait_does_not_take_a_task_that_has_returned_past_its_time_limit(fro
     last = shop.call("return", time_limit=8, queue=queue, ignore_result=canvas)
     job = shop.chains.enqueue(group(last) if canvas else last)
     worker.wait_for_log(SILENT)
-    assert (job.wait(TIMEOUT).outcome, worker.stop(), "Hard time limit" in worker.logs()) == ("succeeded", 0, False)
+    assert (job.wait(TIMEOUT).outcome, worker.stop(), "out of time" in worker.logs()) == ("succeeded", 0, False)
 
 
 def test_a_time_limit_that_strikes_after_the_outcome_does_not_go_over_the_result(frozen, server):
@@ -108,7 +113,8 @@ def test_a_time_limit_that_strikes_after_the_outcome_does_not_go_over_the_result
     job = shop.chains.enqueue(shop.call("return", time_limit=3, queue=queue).clone(kwargs={"extra": "linger"}))
     assert job.wait(TIMEOUT).outcome == "succeeded"
     shop.app.backend.forget(job.id)  # as if it had missed that, since Redis itself would keep a success
-    worker.wait_for_log("Hard time limit")
+    worker.wait_for_log("had ended before its process")
+    wait_until(lambda: shop.flower.state_of(job) == "SUCCESS")
     assert (worker.stop(), shop.stored_state(job)) == (0, "PENDING")
 
 
@@ -116,28 +122,29 @@ def test_a_thread_that_cannot_be_broken_off_has_its_outcome_recorded_and_the_oth
     shop, queue = frozen, frozen.broker.queue("threads")
     worker = shop.worker(pool="threads", concurrency=2, queues=queue)
     with shop.chains.transaction() as tx:
-        first = tx.enqueue(shop.call("raise", queue=queue))
+        first = tx.enqueue(shop.call("raise_with_object", queue=queue))
         children = [first.then(shop.call("return", queue=queue), on="failure") for _ in range(3)]
     assert "out of stock" in first.wait(TIMEOUT).traceback
     assert [child.wait(TIMEOUT).outcome for child in children] == ["succeeded"] * 3
     server.process.thaw()
-    assert results(shop, first, *children) == ["ValueError('out of stock')"] + ["'done'"] * 3
+    assert ("out of stock" in results(shop, first)[0], results(shop, *children)) == (True, ["'done'"] * 3)
     assert (worker.stop(), worker.logs().count("received"), worker.logs().count("] ended as failed")) == (0, 4, 1)
 
 
-def test_a_write_that_returns_while_another_thread_ends_its_attempt_waits_for_that(monkeypatch):
-    monkeypatch.setattr(backend_calls, "TIMEOUT", 0)
-    monkeypatch.setattr(backend_calls, "note_silence", lambda _: None)
-    ending, returned, overtaken = threading.Event(), threading.Event(), []
-
-    def end(write):
-        ending.set()
-        overtaken.append(returned.wait(0.5))
-
-    writes = AttemptWrites(SimpleNamespace(name="task"), "id", lambda _: False, end)
-    writes.write(Write(partial(ending.wait, TIMEOUT), "SUCCESS", None, None, is_needed=True))
-    returned.set()
-    assert wait_until(lambda: overtaken) == [False]
+def test_a_write_that_was_left_to_itself_does_not_stay_over_the_last_state(frozen, server):
+    shop, queue = frozen, frozen.broker.queue("overtaken")
+    server.process.thaw()
+    worker = shop.worker(pool="threads", concurrency=1, queues=queue, env={"SLOW_STATE": "RETRY"})
+    job = shop.chains.enqueue(shop.module.act.s("retry", "hold_and_raise", extra="hook:linger").set(queue=queue))
+    worker.wait_for_log("The result backend answers again.")
+    shop.release(job)
+    shop.journal.wait_for(event="hook", id=job.id)
+    assert shop.stored_state(job) == "FAILURE"
+    shop.journal.note(release="RETRY")
+    wait_until(lambda: shop.stored_state(job) == "RETRY")
+    shop.outlast(worker, 1)
+    shop.journal.note(release="hook")
+    wait_until(lambda: shop.stored_state(job) == "FAILURE")
 
 
 def test_doctor_says_so_at_once(frozen):
@@ -145,24 +152,92 @@ def test_doctor_says_so_at_once(frozen):
     assert (doctor.wait(), "may fill the workers" in doctor.logs()) == (1, True)
 
 
-def test_nodes_start_without_a_sql_backend_and_record_outcomes_while_its_driver_waits_in_c():
+@pytest.fixture(scope="module")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+def test_nodes_start_without_a_sql_backend_and_go_on_while_its_driver_waits_in_c(postgres):
     with (
-        Postgres() as server,
-        Relay(server.url.replace("psycopg", "psycopg2")) as relay,
+        Relay(postgres.url.replace("psycopg", "psycopg2")) as relay,
         new_shop("sqlite", "redis", QUICK | {"result_backend": f"db+{relay.url}"}, in_nodes(HASTY)) as shop,
     ):
-        server.stop()
+        postgres.stop()
         worker = shop.open(concurrency=1)
         first = shop.chains.enqueue(shop.call("return"))
         assert first.wait(TIMEOUT).outcome == "succeeded"
-        server.start()
+        postgres.start()
         wait_until(lambda: notices(shop) == 0 and worker.logs().count(SILENT) == worker.logs().count("answers again"))
         shop.chains.enqueue(shop.call("return")).wait(TIMEOUT)
         relay.go_silent()
-        second = shop.chains.enqueue(shop.call("return"))
-        assert second.wait(TIMEOUT).outcome == "succeeded"
+        others = [shop.chains.enqueue(shop.call("return")) for _ in range(2)]
+        assert [job.wait(TIMEOUT).outcome for job in others] == ["succeeded"] * 2
         worker.kill()
-        assert results(shop, first, second) == ["'done'"] * 2
+        assert results(shop, first, *others) == ["'done'"] * 3
+
+
+def test_an_outcome_is_recorded_and_followed_while_a_driver_holds_up_every_greenlet(postgres):
+    backend = {"result_backend": f"db+{postgres.url.replace('psycopg', 'psycopg2')}"}
+    with new_shop("postgres", "redis", QUICK | backend, in_nodes(HASTY)) as shop:
+        worker = shop.open(pool="gevent")
+        job = shop.started("hold")
+        postgres.process.freeze()
+        try:
+            shop.release(job)
+            assert job.wait(TIMEOUT).result == "released"
+            shop.wait_sent(job.child)
+            worker.kill()
+        finally:
+            postgres.process.thaw()
+        assert results(shop, job) == ["'released'"]
+
+
+DJANGO = """
+import django, sqlalchemy
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connection
+
+url = sqlalchemy.make_url(os.environ["RESULTS"])
+login = {"NAME": url.database, "USER": url.username, "HOST": url.host, "PORT": url.port}
+settings.configure(
+    DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **login}},
+    INSTALLED_APPS=["django_celery_results"],
+)
+django.setup()
+call_command("migrate", verbosity=0)
+ACTS["query"] = lambda task: connection.cursor().execute("SELECT 1") and "queried"
+ACTS["query_and_hold"] = lambda task: ACTS["query"](task) and note(event="queried") or hold(task)
+"""
+
+
+def test_a_django_connection_that_goes_silent_is_cut_and_not_used_again(postgres):
+    source = in_nodes(f"{HASTY}\nif 'RESULTS' in os.environ:{textwrap.indent(DJANGO, '    ')}")
+    with Relay(postgres.url) as relay, new_shop("sqlite", "redis", QUICK, source) as shop:
+        shop.beat()
+        shop.worker(pool="threads", concurrency=1, env={"RESULTS": relay.url, "CELERY_RESULT_BACKEND": "django-db"})
+        first = shop.chains.enqueue(shop.call("query_and_hold"))
+        shop.journal.wait_for(event="queried")
+        relay.go_silent()
+        shop.release(first)
+        second = shop.chains.enqueue(shop.call("query"))
+        assert [job.wait(TIMEOUT).result for job in (first, second)] == ["released", "queried"]
+
+
+def test_a_reply_that_waits_for_the_broker_until_the_time_limit_does_not_fail_its_task():
+    celery = {"result_backend": "rpc://", "task_track_started": True}
+    with new_shop("sqlite", "redis", QUICK | celery) as shop, Relay(shop.broker.url) as relay:
+        worker = shop.open(concurrency=1, env={"CELERY_BROKER_WRITE_URL": relay.url})
+        errback = shop.call("return").set(immutable=True, task_id=uuid())
+        job = shop.started("hold", options={"time_limit": 3, "link_error": errback})
+        relay.go_silent()
+        shop.release(job)
+        worker.wait_for_log("had ended before its process")
+        relay.cut()
+        assert results(shop, job) == ["'released'"]
+        shop.ended(job, "succeeded")
+        assert shop.runs(errback) == []
 
 
 def test_a_backend_that_is_silent_holds_up_no_other_duty():
