@@ -68,12 +68,16 @@ def test_an_attempt_that_was_claimed_and_never_began_is_recovered(cluster):
     assert crash(cluster, "after_claim") == [[2], [1], []]
 
 
-def test_an_attempt_that_ran_and_was_not_settled_is_recovered_and_settles_once(cluster):
-    assert crash(cluster, "before_settlement") == [[1, 2], [1], []]
+def test_a_success_that_its_process_did_not_live_to_settle_is_settled_by_its_worker(cluster):
+    assert crash(cluster, "before_settlement") == [[1], [1], []]
+
+
+def test_an_attempt_that_ran_and_left_no_report_is_recovered_and_settles_once(cluster):
+    assert crash(cluster, "before_report") == [[1, 2], [1], []]
 
 
 def test_without_recover_it_is_not_run_again_and_its_failure_handler_is(cluster):
-    assert crash(cluster, "before_settlement", recover=False) == [[1], [], [1]]
+    assert crash(cluster, "before_report", recover=False) == [[1], [], [1]]
     [parked] = cluster.chains.triggers(state="error")
     assert parked.name.endswith(".success") and "was lost" in parked.reason
 

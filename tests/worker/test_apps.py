@@ -82,8 +82,11 @@ everyone = Broadcast("{name}", exchange=Exchange("{name}", "fanout", auto_delete
 app.conf.task_queues = [Queue("{default}"), everyone]
 """
         with Shop(source, probe.store, probe.broker, QUICK) as shop:
-            shop.open()
-            shop.worker().wait_ready()
+            shop.beat()
+            unheard = shop.chains.enqueue(shop.call("return", queue=name))
+            assert unheard.wait(TIMEOUT).outcome == "sent"  # to nobody, as by `.delay()`, and it is not stuck
+            for worker in (shop.worker(), shop.worker()):
+                worker.wait_ready()
             job = shop.chains.enqueue(shop.call("return", queue=name))
             assert job.wait(TIMEOUT).outcome == "sent"
             shop.journal.wait_for(2, event="ran", id=job.id)

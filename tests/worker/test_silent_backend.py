@@ -228,7 +228,8 @@ def test_a_django_connection_that_goes_silent_is_cut_and_not_used_again(postgres
 def test_a_reply_that_waits_for_the_broker_until_the_time_limit_does_not_fail_its_task():
     celery = {"result_backend": "rpc://", "task_track_started": True}
     with new_shop("sqlite", "redis", QUICK | celery) as shop, Relay(shop.broker.url) as relay:
-        worker = shop.open(concurrency=1, env={"CELERY_BROKER_WRITE_URL": relay.url})
+        worker = shop.worker("--without-heartbeat", concurrency=1, env={"CELERY_BROKER_WRITE_URL": relay.url})
+        shop.beat()
         errback = shop.call("return").set(immutable=True, task_id=uuid())
         job = shop.started("hold", options={"time_limit": 3, "link_error": errback})
         relay.go_silent()
