@@ -83,8 +83,8 @@ app.conf.task_queues = [Queue("{default}"), everyone]
 """
         with Shop(source, probe.store, probe.broker, QUICK) as shop:
             shop.beat()
-            unheard = shop.chains.enqueue(shop.call("return", queue=name))
-            assert unheard.wait(TIMEOUT).outcome == "sent"  # to nobody, as by `.delay()`, and it is not stuck
+            unheard = shop.chains.enqueue(shop.call("return", queue=name)).wait(TIMEOUT)  # no worker has made it yet
+            assert (unheard.outcome, f"no exchange '{name}'" in unheard.reason) == ("not_executed", True)
             for worker in (shop.worker(), shop.worker()):
                 worker.wait_ready()
             job = shop.chains.enqueue(shop.call("return", queue=name))
