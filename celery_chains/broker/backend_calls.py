@@ -20,9 +20,10 @@ from uuid import UUID
 from celery import Task
 
 from beatstore.db import forking
+from beatstore.db.adapters import django_connections
 from beatstore.model import new_id
 from beatstore.model.errors import StoreUnavailable
-from celery_chains.broker import django_connections, replies
+from celery_chains.broker import replies
 from celery_chains.core import timeouts
 from celery_chains.core.events import log
 
@@ -110,7 +111,7 @@ def _interrupting(work: Callable[[], T]) -> T:
     try:
         return timeouts.interrupt_after(task_timeout(), work)
     except TimeoutError:
-        django_connections.close()  # a statement that was broken off would fail the next
+        django_connections.close(django_connections.of_thread())  # a broken-off statement would fail the next
         raise
 
 

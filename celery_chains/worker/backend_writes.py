@@ -14,10 +14,10 @@ from celery import states
 from celery.backends.base import DisabledBackend
 from kombu.exceptions import EncodeError
 
-from beatstore.db import deadlines
+from beatstore.db.adapters import django_connections
 from beatstore.engine.history import Ending
 from beatstore.model.text import error_text
-from celery_chains.broker import backend_calls, django_connections
+from celery_chains.broker import backend_calls
 from celery_chains.compat import apps, tasks
 from celery_chains.core import packing, timeouts
 from celery_chains.core.events import log, only_logging
@@ -104,7 +104,7 @@ class AttemptWrites(Writes):
 
     def _try(self, write: Write) -> object:
         left = stuck = False
-        connections = django_connections.used_by(self.task.backend)
+        connections = django_connections.of_thread() if _is_djangos(self.task.backend) and not write.is_needed else []
 
         def run() -> object:
             try:
@@ -121,16 +121,18 @@ class AttemptWrites(Writes):
                     backend_calls.note_silence(self.task)
                 if write.state != states.STARTED:
                     self._attempt.on_stuck_write(write)
-            for each in () if write.is_needed else connections:
-                deadlines.cut(each.connection)
+            django_connections.cut(connections)
 
         try:
-            with timeouts.watchdog(backend_calls.task_timeout() * _OVERDUE, free):
+            with (
+                timeouts.watchdog(backend_calls.task_timeout() * _OVERDUE, free),
+                django_connections.connecting_within(connections, backend_calls.TIMEOUT),
+            ):
                 return run() if write.is_needed else backend_calls.call_for_task(self.task, run, write.value)
         finally:
             left = True
-            if stuck and connections:
-                django_connections.close()
+            if stuck:
+                django_connections.close(connections)
 
     def on_done(self, value: Any) -> None:
         self._attempt.on_success_stored(value)
@@ -145,6 +147,10 @@ class AttemptWrites(Writes):
 
 
 _current: contextvars.ContextVar[Writes | None] = contextvars.ContextVar("celery_chains.writes", default=None)
+
+
+def _is_djangos(backend: Any) -> bool:
+    return any(kind.__module__.startswith("django_celery_results.") for kind in type(backend).__mro__)
 
 
 def _is_celerys_own_call() -> bool:

@@ -1,6 +1,7 @@
 """A result backend that keeps its connections open and never answers. Its own timeouts are longer than any test."""
 
 import textwrap
+from contextlib import contextmanager
 
 import pytest
 import redis
@@ -54,6 +55,15 @@ def frozen(running, server):
     server.process.thaw()
     for worker in running.processes[1:]:
         worker.kill()
+
+
+@contextmanager
+def frozen_for_now(server):
+    server.process.freeze()
+    try:
+        yield
+    finally:
+        server.process.thaw()
 
 
 def results(shop, *jobs):
@@ -182,18 +192,16 @@ def test_an_outcome_is_recorded_and_followed_while_a_driver_holds_up_every_green
     with new_shop("postgres", "redis", QUICK | backend, in_nodes(HASTY)) as shop:
         worker = shop.open(pool="gevent")
         job = shop.started("hold")
-        postgres.process.freeze()
-        try:
+        with frozen_for_now(postgres):
             shop.release(job)
             assert job.wait(TIMEOUT).result == "released"
             shop.wait_sent(job.child)
             worker.kill()
-        finally:
-            postgres.process.thaw()
         assert results(shop, job) == ["'released'"]
 
 
 DJANGO = """
+sys.modules["psycopg"] = None  # so that Django takes psycopg2
 import django, sqlalchemy
 from django.conf import settings
 from django.core.management import call_command
@@ -207,22 +215,29 @@ settings.configure(
 )
 django.setup()
 call_command("migrate", verbosity=0)
-ACTS["query"] = lambda task: connection.cursor().execute("SELECT 1") and "queried"
-ACTS["query_and_hold"] = lambda task: ACTS["query"](task) and note(event="queried") or hold(task)
+ACTS["query"] = lambda task: connection.cursor().execute("SELECT 1") or note(event="queried") or "queried"
+ACTS["query_and_hold"] = lambda task: ACTS["query"](task) and hold(task)
+ACTS["disconnect_and_hold"] = lambda task: connection.close() or hold(task)
 """
 
 
-def test_a_django_connection_that_goes_silent_is_cut_and_not_used_again(postgres):
+def test_a_write_through_djangos_own_connection_frees_its_slot_whether_it_is_connected_or_not(postgres):
     source = in_nodes(f"{HASTY}\nif 'RESULTS' in os.environ:{textwrap.indent(DJANGO, '    ')}")
     with Relay(postgres.url) as relay, new_shop("sqlite", "redis", QUICK, source) as shop:
         shop.beat()
-        shop.worker(pool="threads", concurrency=1, env={"RESULTS": relay.url, "CELERY_RESULT_BACKEND": "django-db"})
+        worker = shop.worker(concurrency=1, env={"RESULTS": relay.url, "CELERY_RESULT_BACKEND": "django-db"})
         first = shop.chains.enqueue(shop.call("query_and_hold"))
         shop.journal.wait_for(event="queried")
         relay.go_silent()
         shop.release(first)
         second = shop.chains.enqueue(shop.call("query"))
         assert [job.wait(TIMEOUT).result for job in (first, second)] == ["released", "queried"]
+        wait_until(lambda: notices(shop) == 0 and worker.logs().count(SILENT) == worker.logs().count("answers again"))
+        third = shop.chains.enqueue(shop.call("disconnect_and_hold"))
+        shop.journal.wait_for(event="ran", id=third.id)
+        with frozen_for_now(postgres):
+            shop.release(third)
+            assert shop.chains.enqueue(shop.call("return")).wait(TIMEOUT).result == "done"
 
 
 def test_a_reply_that_waits_for_the_broker_until_the_time_limit_does_not_fail_its_task():
