@@ -307,7 +307,6 @@ class Attempt:
         self.reporter.follow_up()
         if self.reporter.superseded and self.would_mislead():  # Celery has just stored RETRY over it
             self.reporter.correct_backend()
-        self.reporter.close()  # only now, since the time limit may strike while the broker keeps it waiting
 
 
 def is_foreign(dispatcher: Dispatcher, header: FiringHeader, task: str, id: str) -> bool:

@@ -68,6 +68,7 @@ class Attempts:
     def _on_result(self, request: Any, reports: list[tuple[Report, bool]] | None) -> None:
         for report, recorded in reports or ():
             self.spool.keep(report, recorded)
+        self.spool.erase_fallback(request.delivery.token)
         request.left_pool = True  # only now, or its attempt would for a moment be neither running nor reported
 
     def requests(self) -> list[Any]:

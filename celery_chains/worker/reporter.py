@@ -104,7 +104,3 @@ class Reporter:
                 if not self.dispatcher.read(lambda tx: notices.running(tx, [self.id])):
                     return
             time.sleep(1)
-
-    def close(self) -> None:
-        if self._fallback:
-            self.spool.erase_fallback(self.delivery.token)

@@ -2,7 +2,7 @@
 
 The files are in a private temporary folder, which may be emptied or full at any time. Nothing depends on them while
 the worker lives: a pool process also returns its reports with the task's result. A *fallback* is the report that
-counts only if its pool process does not live to record one.
+counts only if its pool process does not live to return one.
 """
 
 import contextlib
@@ -54,10 +54,6 @@ class Spool:
 
     def write_fallback(self, report: Report) -> None:
         _write(self._fallback_path(report.token), report)
-
-    def erase_fallback(self, token: str) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self._fallback_path(token))
 
     def _fallback_path(self, token: str) -> str:
         return f"{self.folder}/{token}.fallback"
@@ -179,6 +175,11 @@ class MainSpool(Spool):
                 self.erase_fallback(token)
         waiting = (self._waiting.get(_name(token, kind)) for kind in AFTER_RUNNING)
         return next(filter(None, waiting), None) or self.recorded(token)
+
+    def erase_fallback(self, token: str) -> None:
+        """Not before Celery has the task's result: a main loop that is behind may still strike at a time limit."""
+        with contextlib.suppress(OSError):
+            os.unlink(self._fallback_path(token))
 
     def recorded_since(self, moment: float) -> list[Report]:
         """Oldest first. `moment` is on the monotonic clock."""

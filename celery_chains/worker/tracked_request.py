@@ -75,9 +75,11 @@ class TrackedRequest(workers.RequestMixin):
         # A process that once survived `terminate` is called terminated when it dies, under whichever task.
         asked = self.was_stopped
         died = isinstance(error, WorkerLostError | Terminated) and not asked
+        torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit(), which Celery never retries
         self.left_pool = True
-        if (died or isinstance(error, TimeLimitExceeded)) and self._is_beyond_failing():
+        if (died or torn_down or isinstance(error, TimeLimitExceeded)) and self._is_beyond_failing():
             return None
+        self.worker_node.attempts.spool.erase_fallback(delivery.token)
         self._failing = True  # Celery takes it off the active requests before it sends a retry
         try:
             if died and delivery.header and (delivery.header.recover or rerunning.recovers(task)):
@@ -85,7 +87,6 @@ class TrackedRequest(workers.RequestMixin):
                 log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
                 return self.acknowledge()
             comes_back = (task.acks_late and task.reject_on_worker_lost) or getattr(task, "retry_on_worker_lost", False)
-            torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit(), which Celery never retries
             if torn_down or (died and not comes_back):
                 ending = Ending(Outcome.LOST, error_text(error))
                 if delivery.step_of:

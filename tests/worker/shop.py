@@ -213,7 +213,7 @@ def closed(context):
 def act_in_hook(sender, **_):
     """With `extra="hook:die"`, it dies after Celery has stored its state and before it has reported."""
     kind, _, act = str((sender.request.kwargs or {}).get("extra")).partition(":")
-    if sender.app is app and kind == "hook":
+    if sender.app is app and kind == "hook" and current().id:
         note(event="hook", id=sender.request.id)
         ACTS[act](sender)
 

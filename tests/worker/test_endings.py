@@ -3,7 +3,7 @@
 import pytest
 from celery import uuid
 
-from tests.support.waiting import wait_until
+from tests.support.waiting import TIMEOUT, wait_until
 
 
 @pytest.mark.parametrize(
@@ -101,8 +101,8 @@ def test_a_task_that_catches_its_soft_limit_succeeds(shop):
 
 @pytest.mark.parametrize(
     ("hook", "options"),
-    [("die", {}), ("die", {"ignore_result": True}), ("ignore_signals", {"time_limit": 2})],
-    ids=["death", "death with no result", "time limit"],
+    [("die", {}), ("die", {"ignore_result": True}), ("exit", {}), ("ignore_signals", {"time_limit": 2})],
+    ids=["death", "death with no result", "exit", "time limit"],
 )
 def test_a_task_that_has_returned_succeeds_whatever_becomes_of_its_hooks(shop, hook, options):
     errback = shop.call("return").set(immutable=True, task_id=uuid())
@@ -113,8 +113,17 @@ def test_a_task_that_has_returned_succeeds_whatever_becomes_of_its_hooks(shop, h
     assert shop.ended(job, "succeeded").result == "done"
     shop.first_worker.wait_for_log(f"[{job.id}] had ended before its process")
     wait_until(lambda: shop.flower.state_of(job) == "SUCCESS")
+    if hook == "die":  # so that it never reported
+        wait_until(lambda: shop.flower.state.tasks[job.id].result == "'done'")
     shop.ended(shop.enqueue("return"), "succeeded", "SUCCESS")
     assert (len(shop.runs(job)), shop.runs(errback), "task-failed" in shop.flower.types(job)) == (1, [], False)
+
+
+def test_a_failure_whose_process_exits_in_a_hook_keeps_its_own_error(shop):
+    job = shop.chains.enqueue(shop.module.act.s("raise", extra="hook:exit"))
+    job.wait(TIMEOUT)
+    shop.shows(job, "FAILURE")
+    assert "out of stock" in str(shop.app.AsyncResult(job.id).result)
 
 
 def test_a_plain_run_that_has_returned_has_its_success_followed_although_its_process_dies(shop):

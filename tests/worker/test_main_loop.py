@@ -1,8 +1,10 @@
 """A worker whose main loop hangs, while its heartbeat goes on."""
 
+from celery import uuid
+
 from beatstore.maintenance import nodes
-from tests.support.waiting import wait_until
-from tests.worker.support import MORTAL, in_nodes, new_shop
+from tests.support.waiting import TIMEOUT, wait_until
+from tests.worker.support import MORTAL, QUICK, in_nodes, new_shop
 
 HANGING = in_nodes("""
 from datetime import timedelta
@@ -49,3 +51,17 @@ def test_a_solo_or_gevent_worker_is_found_too_but_not_for_a_long_task():
             shop.module.add.apply_async((1, 2), queue=shop.broker.queue(pool))
         for worker in workers:
             worker.wait_for_log("has stood still")
+
+
+def test_a_time_limit_that_a_waking_loop_finds_overdue_does_not_fail_a_task_that_ended_in_time():
+    with new_shop("sqlite", "redis", QUICK, HANGING) as shop:
+        worker = shop.open()
+        errback = shop.call("return").set(immutable=True, task_id=uuid())
+        job = shop.started("hold", options={"time_limit": 3, "link_error": errback})
+        wait_until(lambda: shop.app.control.inspect(timeout=TIMEOUT, limit=1).active().popitem()[1])
+        worker.wait_for_log(f"[{shop.module.add.delay(1, 2).id}] received")
+        shop.release(job)
+        shop.outlast(worker, 3)
+        shop.journal.note(release="loop")
+        shop.ended(job, "succeeded")
+        assert (worker.stop(), shop.runs(errback), "TimeLimitExceeded" in worker.logs()) == (0, [], False)

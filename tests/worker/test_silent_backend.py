@@ -189,15 +189,16 @@ def test_nodes_start_without_a_sql_backend_and_go_on_while_its_driver_waits_in_c
 
 def test_an_outcome_is_recorded_and_followed_while_a_driver_holds_up_every_greenlet(postgres):
     backend = {"result_backend": f"db+{postgres.url.replace('psycopg', 'psycopg2')}"}
-    with new_shop("postgres", "redis", QUICK | backend, in_nodes(HASTY)) as shop:
+    with new_shop("mariadb", "redis", QUICK | backend, in_nodes(HASTY)) as shop:
         worker = shop.open(pool="gevent")
         job = shop.started("hold")
         with frozen_for_now(postgres):
             shop.release(job)
             assert job.wait(TIMEOUT).result == "released"
             shop.wait_sent(job.child)
-            worker.kill()
         assert results(shop, job) == ["'released'"]
+        shop.ended(job, "succeeded")
+        wait_until(lambda: worker.logs().count(SILENT) == worker.logs().count("answers again"))
 
 
 DJANGO = """
@@ -225,7 +226,9 @@ def test_a_write_through_djangos_own_connection_frees_its_slot_whether_it_is_con
     source = in_nodes(f"{HASTY}\nif 'RESULTS' in os.environ:{textwrap.indent(DJANGO, '    ')}")
     with Relay(postgres.url) as relay, new_shop("sqlite", "redis", QUICK, source) as shop:
         shop.beat()
-        worker = shop.worker(concurrency=1, env={"RESULTS": relay.url, "CELERY_RESULT_BACKEND": "django-db"})
+        worker = shop.worker(
+            pool="threads", concurrency=1, env={"RESULTS": relay.url, "CELERY_RESULT_BACKEND": "django-db"}
+        )
         first = shop.chains.enqueue(shop.call("query_and_hold"))
         shop.journal.wait_for(event="queried")
         relay.go_silent()
