@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, replace
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import canvases, claims, endings, lookup, outbox
+from beatstore.engine import canvases, claims, endings, history, lookup, outbox
 from beatstore.engine.children import AWAITING_ONLY
 from beatstore.engine.claims import Claimant, PlainRun
 from beatstore.engine.history import Ending
@@ -108,6 +108,8 @@ def record(tx: Tx, report: Report) -> bool:
         firing, trigger = next(iter(firings), None), next(iter(triggers), None)
     else:
         firing, trigger = lookup.firing_and_trigger(tx, report.id, report.trigger_id)
+    if firing is None and report.ending.silent and report.ending.outcome == Outcome.SUCCEEDED:
+        _announce_success(tx, report.id)
     if firing is None or not _passes_fence(firing, report):
         return False
     tx.all_paused = bool(firing.all_paused)  # which spares a statement
@@ -117,6 +119,12 @@ def record(tx: Tx, report: Report) -> bool:
         if ending := _replace(settlement, firing, trigger, report) if replaced else _apply(settlement, firing, report):
             endings.end_firing(settlement, firing, trigger, ending)
     return True
+
+
+def _announce_success(tx: Tx, id: str) -> None:
+    """Its process recorded it, and did not live to tell Celery."""
+    if (record := history.latest(tx, id)) and record.outcome == Outcome.SUCCEEDED:
+        tx.emit(EventKind.ENDED_SILENTLY, record)
 
 
 def _adopt_late(tx: Tx, report: Report, run: PlainRun) -> None:

@@ -19,7 +19,7 @@ from uuid import UUID
 
 from celery import Task
 
-from beatstore.db import forking
+from beatstore.db import deadlines, forking
 from beatstore.db.adapters import django_connections
 from beatstore.model import new_id
 from beatstore.model.errors import StoreUnavailable
@@ -39,7 +39,7 @@ _SCALARS = (bytes, datetime.date, datetime.datetime, datetime.time, datetime.tim
 time_limit_at = contextvars.ContextVar("celery_chains.time_limit_at", default=math.inf)
 
 #: The thread that asks each silent backend. A forked process has none alive, and finds out for itself.
-_asking: dict[Any, threading.Timer] = {}
+_asking: dict[Any, threading.Thread] = {}
 
 
 class Silent(StoreUnavailable):
@@ -79,11 +79,16 @@ def call_for_task(owner: Any, work: Callable[[], T], value: Any = None) -> T:
     It stays in this thread wherever it can be broken off here. So it does if it runs code that is not Celery's,
     which may go by the thread's Django connection or tenant.
     """
-    if _only_replies(owner):  # which must not leave half a message on the broker's connection
+    if only_replies(owner):  # which must not leave half a message on the broker's connection
         return work()
     if _needs_another_thread(owner.backend) and _is_plain(value):
         return call_aside(owner, work, task_timeout())
-    return call(owner, partial(_interrupting, work))
+    return call(owner, partial(_interrupting, partial(_cutting_off, owner, work, task_timeout())))
+
+
+def call_for_node(owner: Any, work: Callable[[], T]) -> T:
+    """`call` from a thread that nothing else waits for."""
+    return call(owner, partial(_cutting_off, owner, work, deadlines.REPLY_TIMEOUT))
 
 
 def _needs_another_thread(backend: Any) -> bool:
@@ -115,9 +120,25 @@ def _interrupting(work: Callable[[], T]) -> T:
         raise
 
 
+def _cutting_off(owner: Any, work: Callable[[], T], timeout: float) -> T:
+    """End a wait of django-celery-results in any thread or driver, by cutting the connection that it waits on."""
+    if not any(kind.__module__.startswith("django_celery_results.") for kind in type(owner.backend).__mro__):
+        return work()
+    connections, began = django_connections.of_thread(), time.monotonic()
+    try:
+        with (
+            timeouts.watchdog(timeout, partial(django_connections.cut, connections)),
+            django_connections.connecting_within(connections, TIMEOUT),
+        ):
+            return work()
+    finally:
+        if time.monotonic() - began >= timeout:
+            django_connections.close(connections)
+
+
 def call_aside(owner: Any, work: Callable[[], T], timeout: float) -> T:
     """`call` with a timeout that always holds, for work that any thread can do."""
-    return call(owner, partial(timeouts.abandon_after, timeout, work))
+    return call(owner, partial(timeouts.abandon_after, timeout, partial(_cutting_off, owner, work, timeout)))
 
 
 def ask(owner: Any) -> None:
@@ -130,24 +151,29 @@ def is_silent(owner: Any) -> bool:
 
 
 def note_silence(owner: Any) -> None:
-    if not is_silent(owner) and not _only_replies(owner):  # which has nothing to be asked for
+    if not is_silent(owner) and not only_replies(owner):  # which has nothing to be asked for
         log(logging.WARNING, "The result backend does not answer. Going on without it.")
-        _ask_later(_first_owner(owner))
+        _asking[_first_owner(owner)] = _start(partial(_keep_asking, _first_owner(owner)))
 
 
-def _ask_later(owner: Any) -> None:
-    """Each time in a new thread, since a backend may keep a connection for each, and never mend a broken one."""
+def _keep_asking(owner: Any) -> None:
+    """Each time in a new thread, since a backend may keep a connection for each, and that may never answer again."""
+    answered, waiting = threading.Event(), list[threading.Thread]()
 
-    def ask_now() -> None:
+    def ask_once() -> None:
         with contextlib.suppress(Exception), forking.no_fork(forking.BRIEFLY):
-            ask(owner)
-            return log(logging.INFO, "The result backend answers again.")
-        _ask_later(owner)
+            _cutting_off(owner, partial(ask, owner), TIMEOUT)
+            answered.set()
 
-    timer = threading.Timer(ASK_EVERY, ask_now)
-    timer.name, timer.daemon = "chains-backend", True
-    timer.start()
-    _asking[owner] = timer
+    while not answered.wait(ASK_EVERY * max(len(waiting), 1)):  # ever more seldom, if they pile up
+        waiting = [*filter(threading.Thread.is_alive, waiting), _start(ask_once)]
+    log(logging.INFO, "The result backend answers again.")
+
+
+def _start(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="chains-backend", daemon=True)
+    thread.start()
+    return thread
 
 
 def _first_owner(owner: Any) -> Any:
@@ -155,6 +181,6 @@ def _first_owner(owner: Any) -> Any:
     return owner.app if isinstance(owner, Task) and owner.backend is owner.app.backend else owner
 
 
-def _only_replies(owner: Any) -> bool:
+def only_replies(owner: Any) -> bool:
     """An app is not made to build its backend for this, since that may connect."""
     return replies.only_replies(owner.backend) if isinstance(owner, Task) else replies.backend_kind(owner) == "rpc"

@@ -60,7 +60,7 @@ def tell_own(runtime: Runtime, left: Sequence[NoticeRow], call: Call) -> None:
             tell(runtime, some, call)
 
 
-def tell(runtime: Runtime, waiting: Sequence[NoticeRow], call: Call = lambda _, work: work()) -> None:
+def tell(runtime: Runtime, waiting: Sequence[NoticeRow], call: Call) -> None:
     """Work off a few notices. Raises NotTold at the first that the backend does not take."""
     while waiting:
         standings = runtime.database.read(partial(notices.standings, notices=waiting)) if _has_backend(runtime) else {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import celery
-from billiard.einfo import ExceptionInfo
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback  # type: ignore[attr-defined]
 from celery import Task, states
 from celery.app import trace
 from celery.exceptions import Ignore
@@ -95,6 +95,12 @@ def is_celerys_own_call(backend: Any) -> bool:
         if module.partition(".")[0] not in _OWN_PACKAGES and frame.f_locals.get("self") is not backend:
             break
     return False
+
+
+def error_in(info: Any) -> BaseException:
+    """The error of an ExceptionInfo, which is wrapped until it has crossed from a pool process."""
+    error: BaseException = info.exception.exc if isinstance(info.exception, ExceptionWithTraceback) else info.exception
+    return error
 
 
 def traced_as_ignored() -> Any:

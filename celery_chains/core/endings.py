@@ -31,12 +31,8 @@ def ending_of(state: str, value: Any, traceback: str | None = None) -> Ending:
         return Ending(Outcome.FAILED, as_reason(reason), silent=not RECORDS_REJECTION, in_doubt=True, failure=failure)
     if state == states.RETRY:
         return Ending(Outcome.FAILED, "The task raised Retry, but sent no retry.", silent=True)
-    error = getattr(value, "exc", None) or value
-    return Ending(
-        Outcome.FAILED,
-        error_text(error),
-        failure=failure_of(error, traceback) if isinstance(error, BaseException) else None,
-    )
+    kept = failure_of(value, traceback) if isinstance(value, BaseException) else None
+    return Ending(Outcome.FAILED, error_text(value), failure=kept)
 
 
 def with_payload(ending: Ending, payload: Any) -> Ending:

@@ -81,7 +81,7 @@ def _with_alarm(seconds: float, work: Callable[[], T]) -> T:
         signal.setitimer(signal.ITIMER_REAL, *timer)
 
 
-def abandon_after(seconds: float, work: Callable[[], T]) -> T:
+def abandon_after(seconds: float | None, work: Callable[[], T]) -> T:
     """Run `work` in another thread, and if it takes longer, raise TimeoutError and leave it to itself."""
     try:
         errands = _idle.pop()

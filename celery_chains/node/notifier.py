@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
 
+from beatstore.db import deadlines
 from beatstore.engine import notices
 from beatstore.model import micros
-from celery_chains.broker import result_backend
+from celery_chains.broker import backend_calls, result_backend
+from celery_chains.core import timeouts
 from celery_chains.core.errands import Errands
 from celery_chains.node.dispatcher import Dispatcher
 
@@ -24,7 +26,9 @@ class Notifier:
             last, self._under_way = self._under_way, None
             if last:
                 last.result()
-            if self.dispatcher.read(lambda tx: notices.any_due(tx, self.runtime.name, self._in_worker)):
+            if not backend_calls.is_silent(self.runtime.app) and self.dispatcher.read(
+                lambda tx: notices.any_due(tx, self.runtime.name, self._in_worker)
+            ):
                 self.wake()
                 yield
 
@@ -35,9 +39,14 @@ class Notifier:
             self._under_way = self._errands.submit(self._keep_going)
 
     def _keep_going(self) -> None:
-        self._woken = False
-        if self.notify_some() or self._woken:
-            self._under_way = self._errands.submit(self._keep_going)
+        self._woken, app = False, self.runtime.app
+        # Its connection may never answer again, while a new one would.
+        timeout = None if backend_calls.only_replies(app) else deadlines.REPLY_TIMEOUT * 1.5
+        try:
+            if not backend_calls.is_silent(app) and (timeouts.abandon_after(timeout, self.notify_some) or self._woken):
+                self._under_way = self._errands.submit(self._keep_going)
+        except TimeoutError:
+            backend_calls.note_silence(app)
 
     def notify_some(self) -> bool:
         """Returns whether there may be more."""
@@ -45,7 +54,7 @@ class Notifier:
             lambda tx: notices.take(tx, self.runtime.name, self._in_worker, result_backend.STEP, self._pause // 2)
         )
         try:
-            result_backend.tell(self.runtime, taken)
+            result_backend.tell(self.runtime, taken, backend_calls.call_for_node)
         except result_backend.NotTold as error:
             self.dispatcher.run(partial(notices.give_back, taken=taken, refused=error.notice, longest=self._pause))
             raise

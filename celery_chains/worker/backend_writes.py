@@ -14,7 +14,6 @@ from celery import states
 from celery.backends.base import DisabledBackend
 from kombu.exceptions import EncodeError
 
-from beatstore.db.adapters import django_connections
 from beatstore.engine.history import Ending
 from beatstore.model.text import error_text
 from celery_chains.broker import backend_calls
@@ -103,8 +102,7 @@ class AttemptWrites(Writes):
         self._attempt = attempt
 
     def _try(self, write: Write) -> object:
-        left = stuck = False
-        connections = django_connections.of_thread() if _is_djangos(self.task.backend) and not write.is_needed else []
+        left = False
 
         def run() -> object:
             try:
@@ -113,26 +111,19 @@ class AttemptWrites(Writes):
                 if left:
                     contextvars.Context().run(self._attempt.on_late_write)  # the task and its time limit are over
 
-        def free() -> None:
-            nonlocal stuck
-            stuck = self.missed = True
-            with only_logging(f"{self.task.name}[{self.id}] waits for the result backend, and is not ended"):
-                if not timeouts.is_green():  # where it would start a greenlet, which this thread never runs
-                    backend_calls.note_silence(self.task)
-                if write.state != states.STARTED:
-                    self._attempt.on_stuck_write(write)
-            django_connections.cut(connections)
-
         try:
-            with (
-                timeouts.watchdog(backend_calls.task_timeout() * _OVERDUE, free),
-                django_connections.connecting_within(connections, backend_calls.TIMEOUT),
-            ):
+            with timeouts.watchdog(backend_calls.task_timeout() * _OVERDUE, partial(self._go_on_without, write)):
                 return run() if write.is_needed else backend_calls.call_for_task(self.task, run, write.value)
         finally:
             left = True
-            if stuck:
-                django_connections.close(connections)
+
+    def _go_on_without(self, write: Write) -> None:
+        self.missed = True
+        with only_logging(f"{self.task.name}[{self.id}] waits for the result backend, and is not ended"):
+            if not timeouts.is_green():  # where it would start a greenlet, which this thread never runs
+                backend_calls.note_silence(self.task)
+            if write.state != states.STARTED:
+                self._attempt.on_stuck_write(write)
 
     def on_done(self, value: Any) -> None:
         self._attempt.on_success_stored(value)
@@ -147,10 +138,6 @@ class AttemptWrites(Writes):
 
 
 _current: contextvars.ContextVar[Writes | None] = contextvars.ContextVar("celery_chains.writes", default=None)
-
-
-def _is_djangos(backend: Any) -> bool:
-    return any(kind.__module__.startswith("django_celery_results.") for kind in type(backend).__mro__)
 
 
 def _is_celerys_own_call() -> bool:

@@ -60,7 +60,7 @@ def plain_run(task: Any, request: Mapping[str, Any], args: Any, kwargs: Any) -> 
         again,
         request.get("retries") or 0,
         bool(delivery.get("redelivered")),
-        parent_id,
+        None if parent_id == request["id"] else parent_id,  # Celery makes a retry the child of its own task
         root_id,
         app=runtime_of(task.app).name,
         is_limited=bool(limits.of_task(task)),

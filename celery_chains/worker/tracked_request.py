@@ -14,7 +14,7 @@ from beatstore.engine.history import Ending
 from beatstore.model import Outcome
 from beatstore.model.text import error_text
 from celery_chains.broker import backend_calls
-from celery_chains.compat import workers
+from celery_chains.compat import tasks, workers
 from celery_chains.core.endings import failure_of
 from celery_chains.core.events import log
 from celery_chains.worker import deliveries, rerunning
@@ -71,7 +71,7 @@ class TrackedRequest(workers.RequestMixin):
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         if (delivery := self.delivery) is None:
             return super().on_failure(exc_info, *args, **kwargs)
-        error, task = getattr(exc_info.exception, "exc", exc_info.exception), self.task
+        error, task = tasks.error_in(exc_info), self.task
         # A process that once survived `terminate` is called terminated when it dies, under whichever task.
         asked = self.was_stopped
         died = isinstance(error, WorkerLostError | Terminated) and not asked
@@ -146,7 +146,7 @@ class TrackedRequest(workers.RequestMixin):
             log(logging.WARNING, f"{self.type}[{self.id}] had ended before its process died or ran out of time.")
             self.acknowledge()
             self.give_way_to_twin()
-            if report.ending.outcome == Outcome.SUCCEEDED:
+            if report.ending.outcome == Outcome.SUCCEEDED and not report.ending.silent:
                 self.send_event("task-succeeded", runtime=None)
         return True
 

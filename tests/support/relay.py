@@ -12,6 +12,8 @@ class Relay(socketserver.ThreadingTCPServer):
     """A context manager. `url` is the given one, with the relay in place of its server."""
 
     daemon_threads = True
+    #: Whether a connection is silent from its start, and for good.
+    silences_new = False
 
     def __init__(self, url):
         super().__init__((HOST, 0), None)
@@ -47,6 +49,8 @@ class Relay(socketserver.ThreadingTCPServer):
                 end.shutdown(socket.SHUT_RDWR)
 
     def finish_request(self, client, _):
+        if self.silences_new:
+            self._silent.add(client)
         self.accepted += 1
         with suppress(OSError), socket.create_connection(self.target) as server:
             for end in (client, server):

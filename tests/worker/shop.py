@@ -9,7 +9,7 @@ import time
 
 import celery
 from celery import Celery, Task, shared_task, signals
-from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded, WorkerLostError
 from celery.worker.request import Request
 
 from celery_chains import Cancelled, Chains, On, continues_after, current
@@ -59,6 +59,10 @@ def throw(error):
     raise error
 
 
+class Wrapper(Exception):
+    exc = KeyError("its cause")
+
+
 ACTS = {
     "return": lambda task: "done",
     "raise": lambda task: throw(ValueError("out of stock")),
@@ -71,6 +75,9 @@ ACTS = {
     "reject": lambda task: throw(Reject("bad order", requeue=False)),
     "requeue": lambda task: throw(Reject("later", requeue=True)),
     "retry": lambda task: task.retry(countdown=0, max_retries=2, exc=OSError("flaky")),
+    "retry_for_no_error": lambda task: task.retry(countdown=0),
+    "retry_for_a_death": lambda task: task.retry(countdown=0, exc=WorkerLostError("of a task that it waited for")),
+    "raise_wrapper": lambda task: throw(Wrapper("out of stock")),
     "retry_later": lambda task: task.retry(countdown=3600),
     "retry_quietly": lambda task: task.retry(countdown=0, throw=False) and None,
     "retry_with_headers": lambda task: task.retry(countdown=0, headers={"colour": "red"}),
@@ -104,6 +111,7 @@ ACTS = {
     "replace_by_exiting_chain": lambda task: task.replace(celerys_own("exit")),
     "replace_by_cancelled_chain": lambda task: task.replace(celerys_own("cancel_coroutine")),
     "replace_by_retrying_chain": lambda task: task.replace(act.si("retry", "return") | act.si("retry", "return")),
+    "replace_by_celerys_retrying_chain": lambda task: task.replace(celerys_own("retry_for_no_error", "return")),
     "replace_twice": lambda task: task.replace(act.si("replace_by_chain") | add.s(10)),
     "replace_twice_and_fail": lambda task: task.replace(act.si("replace_by_failing_chain") | add.si(1, 2)),
 }
@@ -218,6 +226,6 @@ def act_in_hook(sender, **_):
         ACTS[act](sender)
 
 
-def celerys_own(first):
+def celerys_own(*first):
     """A chain that the store cannot keep, since a step has an id of its own."""
-    return act.si(first).set(task_id=celery.uuid()) | add.si(1, 2)
+    return act.si(*first).set(task_id=celery.uuid()) | add.si(1, 2)

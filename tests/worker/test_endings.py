@@ -15,6 +15,7 @@ from tests.support.waiting import TIMEOUT, wait_until
         ("act", ["ignore"], "cancelled", "REVOKED", 1, "raised Ignore"),
         ("act", ["retry", "return"], "succeeded", "SUCCESS", 2, ""),
         ("act", ["retry"], "failed", "FAILURE", 3, "OSError: flaky"),
+        ("act", ["raise_wrapper"], "failed", "FAILURE", 1, "Wrapper: out of stock"),
         ("act", ["retry_quietly", "raise"], "failed", "FAILURE", 2, "out of stock"),
         ("act", ["retry_with_headers", "return"], "succeeded", "SUCCESS", 2, ""),
         ("act", ["reject"], "failed", "FAILURE", 1, "bad order"),
@@ -59,6 +60,7 @@ def test_a_retry_has_its_new_arguments_and_waits_in_the_store(shop):
         ("replace_by_group", [3, 7]),
         ("replace_by_chord", 10),
         ("replace_by_retrying_chain", "done"),
+        ("replace_by_celerys_retrying_chain", 3),
         ("replace_twice", 17),
     ],
 )
@@ -112,18 +114,16 @@ def test_a_task_that_has_returned_succeeds_whatever_becomes_of_its_hooks(shop, h
         job.child = job.then(shop.module.child)
     assert shop.ended(job, "succeeded").result == "done"
     shop.first_worker.wait_for_log(f"[{job.id}] had ended before its process")
-    wait_until(lambda: shop.flower.state_of(job) == "SUCCESS")
-    if hook == "die":  # so that it never reported
-        wait_until(lambda: shop.flower.state.tasks[job.id].result == "'done'")
+    wait_until(lambda: getattr(shop.flower.state.tasks.get(job.id), "result", None) == "'done'")
     shop.ended(shop.enqueue("return"), "succeeded", "SUCCESS")
-    assert (len(shop.runs(job)), shop.runs(errback), "task-failed" in shop.flower.types(job)) == (1, [], False)
+    last_events = [kind for kind in shop.flower.types(job) if kind in ("task-succeeded", "task-failed")]
+    assert (len(shop.runs(job)), shop.runs(errback), last_events) == (1, [], ["task-succeeded"])
 
 
-def test_a_failure_whose_process_exits_in_a_hook_keeps_its_own_error(shop):
+def test_a_task_that_has_raised_and_exits_in_a_hook_is_a_failure_to_all(shop):
     job = shop.chains.enqueue(shop.module.act.s("raise", extra="hook:exit"))
-    job.wait(TIMEOUT)
+    assert job.wait(TIMEOUT).outcome == "lost"
     shop.shows(job, "FAILURE")
-    assert "out of stock" in str(shop.app.AsyncResult(job.id).result)
 
 
 def test_a_plain_run_that_has_returned_has_its_success_followed_although_its_process_dies(shop):

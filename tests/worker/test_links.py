@@ -23,6 +23,8 @@ SUCCESS = [("on_success", "succeeded", "done")]
         ("linked", ["raise"], [("on_trouble", "failed", None)]),
         ("linked", ["cancel"], [("on_trouble", "cancelled", None)]),
         ("linked", ["retry", "return"], SUCCESS),
+        ("linked", ["retry_for_no_error", "return"], SUCCESS),
+        ("linked", ["retry_for_a_death", "return"], SUCCESS),
         ("linked", ["retry_quietly", "return"], SUCCESS),
         ("linked", ["retry"], [("on_trouble", "failed", None)]),
         ("linked", ["requeue"], [("on_trouble", "failed", None)]),
@@ -38,6 +40,7 @@ def test_a_plain_run_has_one_child(shop, task, acts, expected):
     run = shop.call(*acts, task=task).delay()
     assert followers(shop, run) == expected
     assert len(shop.runs(run)) == (3 if acts == ["retry"] else len(acts))
+    assert [record.parent_id for record in shop.chains.history() if record.id == run.id] == [None]
 
 
 def test_a_plain_run_that_both_celery_and_the_store_bring_back_runs_again_once(shop):

@@ -284,3 +284,19 @@ def test_a_step_that_needs_a_result_from_a_silent_backend_holds_up_no_other_job(
         backend.process.thaw()
         shop.worker()
         assert shop.app.AsyncResult(job.id).get(TIMEOUT).endswith("é!")
+
+
+def test_a_node_gives_up_on_connections_that_never_answer_again(server):
+    source = in_nodes(f"{HASTY}\nfrom beatstore.db import deadlines\ndeadlines.REPLY_TIMEOUT = 1")
+    with (
+        Relay(server.url) as relay,
+        new_shop("sqlite", "redis", QUICK | {"result_backend": server.url}, source) as shop,
+    ):
+        beat = shop.beat(env={"CELERY_RESULT_BACKEND": relay.url})
+        relay.silences_new = True
+        job = shop.chains.enqueue(shop.call("return", expires=1))
+        beat.wait_for_log(SILENT)
+        before = relay.accepted
+        wait_until(lambda: relay.accepted > before)  # so that its question is never answered either
+        relay.silences_new = False
+        wait_until(lambda: shop.stored_state(job) == "REVOKED")
