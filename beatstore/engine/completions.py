@@ -108,8 +108,8 @@ def record(tx: Tx, report: Report) -> bool:
         firing, trigger = next(iter(firings), None), next(iter(triggers), None)
     else:
         firing, trigger = lookup.firing_and_trigger(tx, report.id, report.trigger_id)
-    if firing is None and report.ending.silent and report.ending.outcome == Outcome.SUCCEEDED:
-        _announce_success(tx, report.id)
+    if firing is None and report.kind == ReportKind.ENDED and report.ending.silent:
+        _announce_again(tx, report)
     if firing is None or not _passes_fence(firing, report):
         return False
     tx.all_paused = bool(firing.all_paused)  # which spares a statement
@@ -121,9 +121,9 @@ def record(tx: Tx, report: Report) -> bool:
     return True
 
 
-def _announce_success(tx: Tx, id: str) -> None:
+def _announce_again(tx: Tx, report: Report) -> None:
     """Its process recorded it, and did not live to tell Celery."""
-    if (record := history.latest(tx, id)) and record.outcome == Outcome.SUCCEEDED:
+    if (record := history.latest(tx, report.id)) and record.outcome == report.ending.outcome:
         tx.emit(EventKind.ENDED_SILENTLY, record)
 
 

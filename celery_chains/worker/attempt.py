@@ -278,10 +278,11 @@ class Attempt:
         """Whether it is the success that follows `retry(throw=False)`. Celery would never store over that."""
         return state == states.SUCCESS and self.next_attempt.kind == ReportKind.RETRY
 
-    def on_success_stored(self, value: Any) -> None:
+    def on_marked(self, state: str, value: Any, traceback: str | None) -> None:
         if self.reporter.is_in_pool_process and not self._reported:
-            with only_logging(f"The success of {self.reporter.name} could not be noted"):
-                self.reporter.leave_fallback(self._report_on(states.SUCCESS, value))
+            self.context._traceback = traceback
+            with only_logging(f"The ending of {self.reporter.name} could not be noted"):
+                self.reporter.leave_fallback(self._report_on(state, value))
 
     def on_stuck_write(self, write: Write) -> None:
         self.context._traceback, self._final_state = write.traceback, (write.state, write.value)

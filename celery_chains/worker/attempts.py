@@ -177,7 +177,7 @@ class Attempts:
         missing = {death.token for death, _ in claimed} - alive - {report.token for report in self.spool.waiting()}
         for death, asked in claimed:
             if death.token in missing and (last_time or death.token in self._missing):
-                self._record(self.spool.last_report(death.token) or death)
+                self._record(self.spool.recorded(death.token) or self.spool.last_report(death.token) or death)
             elif asked == Cancel.TERMINATE and death.token not in self._terminated and not last_time:
                 self._terminate(death.id)
         self._missing = missing

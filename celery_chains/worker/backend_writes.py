@@ -48,6 +48,7 @@ class Writes:
     def taken_over(self) -> Iterator[None]:
         with contextlib.suppress(Exception):  # a backend that cannot be built is for Celery to report
             apps.intercept(backend := self.task.backend, "mark_as_done", _on_done)
+            apps.intercept(backend, "mark_as_failure", _on_failure)
             if not isinstance(backend, DisabledBackend):
                 apps.intercept(backend, "store_result", _on_store)
                 apps.skip_result_subscription(backend, _is_celerys_own_call)  # nobody waits for its callbacks
@@ -75,8 +76,8 @@ class Writes:
     def _try(self, write: Write) -> object:
         return write.run() if write.is_needed else backend_calls.call_aside(self.task, write.run, MAIN_TIMEOUT)
 
-    def on_done(self, value: Any) -> None:
-        """Called once Celery has marked the task as done, whether or not it keeps the result."""
+    def on_marked(self, state: str, value: Any, traceback: str | None = None) -> None:
+        """Called once Celery has marked the task as done or failed, whether or not it keeps results."""
 
 
 class Writer(Protocol):
@@ -84,8 +85,8 @@ class Writer(Protocol):
 
     def is_void(self, state: str) -> bool: ...
 
-    def on_success_stored(self, value: Any) -> None:
-        """Celery is done with the backend, and goes on to the task's hooks."""
+    def on_marked(self, state: str, value: Any, traceback: str | None) -> None:
+        """Celery is done with the backend and the callbacks, and goes on to the task's hooks."""
 
     def on_stuck_write(self, write: Write) -> None:
         """Called in another thread, for a last state whose write cannot be broken off."""
@@ -125,8 +126,8 @@ class AttemptWrites(Writes):
             if write.state != states.STARTED:
                 self._attempt.on_stuck_write(write)
 
-    def on_done(self, value: Any) -> None:
-        self._attempt.on_success_stored(value)
+    def on_marked(self, state: str, value: Any, traceback: str | None = None) -> None:
+        self._attempt.on_marked(state, value, traceback)
 
     def add_to(self, ending: Ending, value: Any) -> None:
         """Have the store tell the backend of the ending, if it was missed. `value` is what the task returned."""
@@ -154,7 +155,10 @@ def _on_store(usual: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return writes.write(Write(run, state, value, options.get("traceback"), is_needed))
 
 
-def _on_done(usual: Callable[..., Any], *args: Any, **options: Any) -> None:
+def _on_marked(state: str, usual: Callable[..., Any], *args: Any, **options: Any) -> None:
     usual(*args, **options)
     if (writes := _current.get()) and args[:1] == (writes.id,) and _is_celerys_own_call():
-        writes.on_done(args[1])
+        writes.on_marked(state, *args[1 : 3 if state == states.FAILURE else 2])
+
+
+_on_done, _on_failure = partial(_on_marked, states.SUCCESS), partial(_on_marked, states.FAILURE)

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -166,15 +167,23 @@ class MainSpool(Spool):
         return found[1] if (found := self._recorded.get(token)) else None
 
     def last_report(self, token: str) -> Report | None:
-        """What came of an attempt whose process has died or is being killed, if it got so far. A fallback now waits."""
+        """What came of an attempt whose process has died or is being killed, if it got so far.
+
+        That report now waits to be recorded, as one that Celery knows nothing of.
+        """
+        fallback = self._fallback(token)
+        waiting = (self._waiting.get(_name(token, kind)) for kind in AFTER_RUNNING)
+        report = fallback or next(filter(None, waiting), None) or self.recorded(token)
+        if report and (fallback or not report.ending.silent):
+            self.put(report := replace(report, ending=replace(report.ending, silent=True)))
+            self.erase_fallback(token)
+        return report
+
+    def _fallback(self, token: str) -> Report | None:
         with contextlib.suppress(OSError):
             if self._is_ours(self.folder):
-                report = Report.from_json(Path(self._fallback_path(token)).read_text())
-                report.ending.silent = True
-                self.put(report)
-                self.erase_fallback(token)
-        waiting = (self._waiting.get(_name(token, kind)) for kind in AFTER_RUNNING)
-        return next(filter(None, waiting), None) or self.recorded(token)
+                return Report.from_json(Path(self._fallback_path(token)).read_text())
+        return None
 
     def erase_fallback(self, token: str) -> None:
         """Not before Celery has the task's result: a main loop that is behind may still strike at a time limit."""

@@ -129,26 +129,25 @@ class TrackedRequest(workers.RequestMixin):
         return False
 
     def _is_beyond_failing(self) -> bool:
-        """Whether the task had ended well before the pool failed it. Celery would call its errbacks, or run it again.
-
-        A chord of Celery's own may still wait for its word, and only Celery can pass a plain run on.
-        """
+        """Whether the task had ended before the pool failed it. Celery would call its errbacks, or run it again."""
         if self.delivery is None:
             return False
         first_look, self._has_looked = not self._has_looked, True
         if first_look:  # later, our own report of the time limit would count too
             self._last_report = self.worker_node.attempts.spool.last_report(self.delivery.token)
             self.worker_node.wake()
-        report = self._last_report
-        if not report or report.kind == ReportKind.LET_GO or report.ending.outcome == Outcome.FAILED or self.chord:
+        if (report := self._last_report) is None or self._is_still_celerys(report):
             return False
         if first_look:
             log(logging.WARNING, f"{self.type}[{self.id}] had ended before its process died or ran out of time.")
             self.acknowledge()
             self.give_way_to_twin()
-            if report.ending.outcome == Outcome.SUCCEEDED and not report.ending.silent:
-                self.send_event("task-succeeded", runtime=None)
         return True
+
+    def _is_still_celerys(self, report: Report) -> bool:
+        """Whether Celery may owe a requeue, or what it does after a write that hung: errbacks, or word to a canvas."""
+        follows_write = report.ending.outcome == Outcome.FAILED or self.chord
+        return report.kind == ReportKind.LET_GO or bool(report.ending.in_doubt and follows_write)
 
     @property
     def _is_tracked(self) -> bool:

@@ -37,7 +37,7 @@ POINTS = {
     "before_publish": Point("scheduler", "before", _PUBLISH, _published),
     "before_mark": Point("scheduler", "after", _PUBLISH, _published),
     "after_claim": Point("pool", "after", "celery_chains.worker.attempt:Attempt.claim", _claimed),
-    "before_report": Point("pool", "before", "celery_chains.worker.attempt:Attempt.on_success_stored", _claimed),
+    "before_report": Point("pool", "before", "celery_chains.worker.attempt:Attempt.on_marked", _claimed),
     "before_settlement": Point("pool", "before", "celery_chains.worker.reporter:Reporter.record", _claimed),
     "before_children": Point("pool", "before", _PUBLISH, _published),
 }

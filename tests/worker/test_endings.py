@@ -120,10 +120,14 @@ def test_a_task_that_has_returned_succeeds_whatever_becomes_of_its_hooks(shop, h
     assert (len(shop.runs(job)), shop.runs(errback), last_events) == (1, [], ["task-succeeded"])
 
 
-def test_a_task_that_has_raised_and_exits_in_a_hook_is_a_failure_to_all(shop):
-    job = shop.chains.enqueue(shop.module.act.s("raise", extra="hook:exit"))
-    assert job.wait(TIMEOUT).outcome == "lost"
+def test_a_task_that_has_raised_keeps_its_error_and_calls_its_errback_once_although_it_dies_in_a_hook(shop):
+    errback = shop.call("return").set(immutable=True, task_id=uuid())
+    job = shop.chains.enqueue(shop.module.act.s("raise", extra="hook:die").set(link_error=errback), recover=True)
+    assert 'ValueError("out of stock")' in job.wait(TIMEOUT).traceback
+    shop.first_worker.wait_for_log(f"[{job.id}] had ended before its process")
     shop.shows(job, "FAILURE")
+    assert (str(shop.app.AsyncResult(job.id).result), len(shop.runs(job))) == ("out of stock", 1)
+    assert len(shop.journal.wait_for(event="ran", id=errback.id)) == 1
 
 
 def test_a_plain_run_that_has_returned_has_its_success_followed_although_its_process_dies(shop):

@@ -243,20 +243,24 @@ def test_a_write_through_djangos_own_connection_frees_its_slot_whether_it_is_con
             assert shop.chains.enqueue(shop.call("return")).wait(TIMEOUT).result == "done"
 
 
-def test_a_reply_that_waits_for_the_broker_until_the_time_limit_does_not_fail_its_task():
+@pytest.mark.parametrize(
+    ("act", "outcome", "result"),
+    [("hold", "succeeded", "'released'"), ("hold_and_raise", "failed", "ValueError('out of stock')")],
+)
+def test_a_reply_that_waits_for_the_broker_until_the_time_limit_changes_no_outcome(act, outcome, result):
     celery = {"result_backend": "rpc://", "task_track_started": True}
     with new_shop("sqlite", "redis", QUICK | celery) as shop, Relay(shop.broker.url) as relay:
         worker = shop.worker("--without-heartbeat", concurrency=1, env={"CELERY_BROKER_WRITE_URL": relay.url})
         shop.beat()
         errback = shop.call("return").set(immutable=True, task_id=uuid())
-        job = shop.started("hold", options={"time_limit": 3, "link_error": errback})
+        job = shop.started(act, options={"time_limit": 3, "link_error": errback})
         relay.go_silent()
         shop.release(job)
-        worker.wait_for_log("had ended before its process")
+        worker.wait_for_log("had ended before its process" if outcome == "succeeded" else "Hard time limit")
         relay.cut()
-        assert results(shop, job) == ["'released'"]
-        shop.ended(job, "succeeded")
-        assert shop.runs(errback) == []
+        assert results(shop, job) == [result]
+        shop.ended(job, outcome)
+        wait_until(lambda: bool(shop.runs(errback)) == (outcome == "failed"))
 
 
 def test_a_backend_that_is_silent_holds_up_no_other_duty():
