@@ -256,10 +256,11 @@ def test_a_reply_that_waits_for_the_broker_until_the_time_limit_changes_no_outco
         job = shop.started(act, options={"time_limit": 3, "link_error": errback})
         relay.go_silent()
         shop.release(job)
-        worker.wait_for_log("had ended before its process" if outcome == "succeeded" else "Hard time limit")
+        shop.outlast(worker, 3)  # and so its time limit
         relay.cut()
         assert results(shop, job) == [result]
         shop.ended(job, outcome)
+        worker.wait_for_log("had ended before its process" if outcome == "succeeded" else "Hard time limit")
         wait_until(lambda: bool(shop.runs(errback)) == (outcome == "failed"))
 
 
