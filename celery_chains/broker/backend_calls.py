@@ -5,17 +5,13 @@ That process then makes no such call until the backend has answered a question i
 
 import contextlib
 import contextvars
-import datetime
-import json
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable
-from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar
-from uuid import UUID
 
 from celery import Task
 
@@ -23,7 +19,7 @@ from beatstore.db import deadlines, forking
 from beatstore.db.adapters import django_connections
 from beatstore.model import new_id
 from beatstore.model.errors import StoreUnavailable
-from celery_chains.broker import replies
+from celery_chains.broker import backend_kinds
 from celery_chains.core import timeouts
 from celery_chains.core.events import log
 
@@ -33,7 +29,6 @@ TIMEOUT = 5.0  # seconds that a task's thread gives the backend
 ASK_EVERY = 10.0  # longer than that, so that work mostly goes on while a backend answers and takes no write
 _PROMPT = 1.0  # an error that takes longer counts as silence
 _LEAST = 0.05
-_SCALARS = (bytes, datetime.date, datetime.datetime, datetime.time, datetime.timedelta, Decimal, UUID)
 
 #: When the running task's hard time limit strikes, on the monotonic clock.
 time_limit_at = contextvars.ContextVar("celery_chains.time_limit_at", default=math.inf)
@@ -74,42 +69,17 @@ def task_timeout() -> float:
 
 
 def call_for_task(owner: Any, work: Callable[[], T], value: Any = None) -> T:
-    """`call` with a timeout, from a task's thread. `value` is what it stores, if that is the task's own.
-
-    It stays in this thread wherever it can be broken off here. So it does if it runs code that is not Celery's,
-    which may go by the thread's Django connection or tenant.
-    """
-    if only_replies(owner):  # which must not leave half a message on the broker's connection
+    """`call` with a timeout, from a task's thread. `value` is what it stores, if that is the task's own."""
+    if backend_kinds.only_replies(owner):  # which must not leave half a message on the broker's connection
         return work()
-    if _needs_another_thread(owner.backend) and _is_plain(value):
+    if backend_kinds.needs_another_thread(owner.backend, value):
         return call_aside(owner, work, task_timeout())
-    return call(owner, partial(_interrupting, partial(_cutting_off, owner, work, task_timeout())))
+    return call(owner, partial(backend_kinds.cutting_off, owner, partial(_interrupting, work), task_timeout()))
 
 
 def call_for_node(owner: Any, work: Callable[[], T]) -> T:
     """`call` from a thread that nothing else waits for."""
-    return call(owner, partial(_cutting_off, owner, work, deadlines.REPLY_TIMEOUT))
-
-
-def _needs_another_thread(backend: Any) -> bool:
-    kind = type(backend).__module__
-    if timeouts.is_green() or not kind.startswith("celery.backends."):
-        return False
-    return kind == "celery.backends.database" or not timeouts.has_alarm()  # a SQL driver may wait in its C code
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether encoding it runs no code of its own, as a lazy query would."""
-    try:
-        json.dumps(value.args if isinstance(value, BaseException) else value, default=_as_scalar)
-    except (TypeError, ValueError, RecursionError):
-        return False
-    return True
-
-
-def _as_scalar(value: object) -> None:
-    if type(value) not in _SCALARS:
-        raise TypeError
+    return call(owner, partial(backend_kinds.cutting_off, owner, work, deadlines.REPLY_TIMEOUT))
 
 
 def _interrupting(work: Callable[[], T]) -> T:
@@ -120,25 +90,11 @@ def _interrupting(work: Callable[[], T]) -> T:
         raise
 
 
-def _cutting_off(owner: Any, work: Callable[[], T], timeout: float) -> T:
-    """End a wait of django-celery-results in any thread or driver, by cutting the connection that it waits on."""
-    if not any(kind.__module__.startswith("django_celery_results.") for kind in type(owner.backend).__mro__):
-        return work()
-    connections, began = django_connections.of_thread(), time.monotonic()
-    try:
-        with (
-            timeouts.watchdog(timeout, partial(django_connections.cut, connections)),
-            django_connections.connecting_within(connections, TIMEOUT),
-        ):
-            return work()
-    finally:
-        if time.monotonic() - began >= timeout:
-            django_connections.close(connections)
-
-
 def call_aside(owner: Any, work: Callable[[], T], timeout: float) -> T:
     """`call` with a timeout that always holds, for work that any thread can do."""
-    return call(owner, partial(timeouts.abandon_after, timeout, partial(_cutting_off, owner, work, timeout)))
+    return call(
+        owner, partial(timeouts.abandon_after, timeout, partial(backend_kinds.cutting_off, owner, work, timeout))
+    )
 
 
 def ask(owner: Any) -> None:
@@ -151,7 +107,7 @@ def is_silent(owner: Any) -> bool:
 
 
 def note_silence(owner: Any) -> None:
-    if not is_silent(owner) and not only_replies(owner):  # which has nothing to be asked for
+    if not is_silent(owner) and not backend_kinds.only_replies(owner):  # which has nothing to be asked for
         log(logging.WARNING, "The result backend does not answer. Going on without it.")
         _asking[_first_owner(owner)] = _start(partial(_keep_asking, _first_owner(owner)))
 
@@ -162,7 +118,7 @@ def _keep_asking(owner: Any) -> None:
 
     def ask_once() -> None:
         with contextlib.suppress(Exception), forking.no_fork(forking.BRIEFLY):
-            _cutting_off(owner, partial(ask, owner), TIMEOUT)
+            backend_kinds.cutting_off(owner, partial(ask, owner), TIMEOUT)
             answered.set()
 
     while not answered.wait(ASK_EVERY * max(len(waiting), 1)):  # ever more seldom, if they pile up
@@ -179,8 +135,3 @@ def _start(work: Callable[[], None]) -> threading.Thread:
 def _first_owner(owner: Any) -> Any:
     """The app, unless a task has a backend of its own."""
     return owner.app if isinstance(owner, Task) and owner.backend is owner.app.backend else owner
-
-
-def only_replies(owner: Any) -> bool:
-    """An app is not made to build its backend for this, since that may connect."""
-    return replies.only_replies(owner.backend) if isinstance(owner, Task) else replies.backend_kind(owner) == "rpc"

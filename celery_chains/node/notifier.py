@@ -7,7 +7,7 @@ from functools import partial
 from beatstore.db import deadlines
 from beatstore.engine import notices
 from beatstore.model import micros
-from celery_chains.broker import backend_calls, result_backend
+from celery_chains.broker import backend_calls, backend_kinds, result_backend
 from celery_chains.core import timeouts
 from celery_chains.core.errands import Errands
 from celery_chains.node.dispatcher import Dispatcher
@@ -41,7 +41,7 @@ class Notifier:
     def _keep_going(self) -> None:
         self._woken, app = False, self.runtime.app
         # Its connection may never answer again, while a new one would.
-        timeout = None if backend_calls.only_replies(app) else deadlines.REPLY_TIMEOUT * 1.5
+        timeout = None if backend_kinds.only_replies(app) else deadlines.REPLY_TIMEOUT * 1.5
         try:
             if not backend_calls.is_silent(app) and (timeouts.abandon_after(timeout, self.notify_some) or self._woken):
                 self._under_way = self._errands.submit(self._keep_going)

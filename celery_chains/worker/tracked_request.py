@@ -74,10 +74,11 @@ class TrackedRequest(workers.RequestMixin):
         error, task = tasks.error_in(exc_info), self.task
         # A process that once survived `terminate` is called terminated when it dies, under whichever task.
         asked = self.was_stopped
-        died = isinstance(error, WorkerLostError | Terminated) and not asked
+        raised = kwargs.get("return_ok")  # by the task itself, as when it has waited for one that died
+        died = isinstance(error, WorkerLostError | Terminated) and not asked and not raised
         torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit(), which Celery never retries
         self.left_pool = True
-        if (died or torn_down or isinstance(error, TimeLimitExceeded)) and self._is_beyond_failing():
+        if (died or torn_down or (isinstance(error, TimeLimitExceeded) and not raised)) and self._is_beyond_failing():
             return None
         self.worker_node.attempts.spool.erase_fallback(delivery.token)
         self._failing = True  # Celery takes it off the active requests before it sends a retry

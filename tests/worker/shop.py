@@ -77,6 +77,7 @@ ACTS = {
     "retry": lambda task: task.retry(countdown=0, max_retries=2, exc=OSError("flaky")),
     "retry_for_no_error": lambda task: task.retry(countdown=0),
     "retry_for_a_death": lambda task: task.retry(countdown=0, exc=WorkerLostError("of a task that it waited for")),
+    "raise_a_death": lambda task: throw(WorkerLostError("of a task that it waited for")),
     "raise_wrapper": lambda task: throw(Wrapper("out of stock")),
     "retry_later": lambda task: task.retry(countdown=3600),
     "retry_quietly": lambda task: task.retry(countdown=0, throw=False) and None,

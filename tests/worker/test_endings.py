@@ -130,6 +130,12 @@ def test_a_task_that_has_raised_keeps_its_error_and_calls_its_errback_once_altho
     assert len(shop.journal.wait_for(event="ran", id=errback.id)) == 1
 
 
+def test_a_task_that_raises_the_death_of_another_has_not_died(shop):
+    job = shop.enqueue("raise_a_death", recover=True)
+    shop.ended(job, "failed", "FAILURE")
+    assert [line for line in shop.first_worker.logs().splitlines() if job.id in line and "died" in line] == []
+
+
 def test_a_plain_run_that_has_returned_has_its_success_followed_although_its_process_dies(shop):
     run = shop.module.linked_late.delay("return", extra="hook:die")
     (child,) = shop.journal.wait_for(event="on_success", parent=run.id)
