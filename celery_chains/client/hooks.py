@@ -30,24 +30,29 @@ def refuse_our_fields(usual: Callable[..., Any], name: str, *args: Any, **option
     return usual(name, *args, **options)
 
 
-def _on_failure(task_id: str, einfo: Any = None, **_: Any) -> None:
+def _firing_of(task: Any, id: str) -> context.Context | None:
+    """None for a task that the firing's own calls by `apply`, even under the same id."""
+    firing = context.active.get()
+    return firing if firing is not None and firing.id == id and not task.request.is_eager else None
+
+
+def _on_failure(sender: Any, task_id: str, einfo: Any = None, **_: Any) -> None:
     # By the time of `task_postrun`, Celery has cleared the error's frames.
-    if (firing := context.active.get()) is not None and firing.id == task_id:
+    if firing := _firing_of(sender, task_id):
         firing._traceback = getattr(einfo, "traceback", None)
 
 
 def _on_postrun(task: Any, task_id: str, state: str | None = None, retval: Any = None, **_: Any) -> None:
-    firing = context.active.get()
-    if firing is not None and firing.id == task_id and firing._on_end is not None:
+    if (firing := _firing_of(task, task_id)) and firing._on_end:
         firing._on_end(state, retval)
     elif task.request.is_eager and task.app.conf.task_always_eager:
         eager.follow_links(task, state, retval)
 
 
-def _on_internal_error(task_id: str, exception: BaseException, **_: Any) -> None:
+def _on_internal_error(task_id: str, exception: BaseException, request: Any = None, **_: Any) -> None:
     # With the result backend down, this is the only word of a step of Celery's own canvas that raised.
     firing = context.active.get()
-    if firing is not None and firing.id == task_id and firing._on_end is not None:
+    if firing and firing.id == task_id and firing._on_end and not (request or {}).get("is_eager"):
         error = _first_caught(exception)
         firing._traceback = "".join(traceback.format_exception(error))
         firing._on_end("FAILURE", error)

@@ -30,7 +30,7 @@ def ending_of(state: str, value: Any, traceback: str | None = None) -> Ending:
         failure = failure_of(value, None)
         return Ending(Outcome.FAILED, as_reason(reason), silent=not RECORDS_REJECTION, in_doubt=True, failure=failure)
     if state == states.RETRY:
-        return Ending(Outcome.FAILED, "The task raised Retry, but sent no retry.", silent=True)
+        return Ending(Outcome.FAILED, "The task raised Retry, but sent no retry under its own id.", silent=True)
     kept = failure_of(value, traceback) if isinstance(value, BaseException) else None
     return Ending(Outcome.FAILED, error_text(value), failure=kept)
 

@@ -8,6 +8,7 @@ from typing import Any
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskError, WorkerLostError
+from kombu.exceptions import ContentDisallowed, DecodeError
 
 from beatstore.db.transaction import Tx
 from beatstore.engine import history, inheritance, results, values
@@ -26,6 +27,8 @@ def from_backend(app: Any, id: str) -> str:
         raise NotFound(f"{problem}, and there is no result backend to take it from.")
     try:
         meta = app.backend.get_task_meta(id, cache=False)
+    except (DecodeError, ContentDisallowed) as error:  # which no wait would mend
+        raise NotFound(f"{problem}, and the result backend cannot read it: {error_text(error)}") from None
     except Exception as error:  # each backend has errors of its own
         raise StoreUnavailable(f"The result backend is unavailable: {error_text(error)}") from None
     if meta["status"] == states.SUCCESS:

@@ -35,6 +35,7 @@ class InlineProducer:
         delivery |= {"priority": properties.get("priority") or 0, "redelivered": False}
         request = {**headers, **canvas, "args": args, "kwargs": kwargs, "delivery_info": delivery}
         request |= {
+            "content_type": content_type,
             "hostname": "simulation",
             "is_eager": False,
             "correlation_id": headers["id"],

@@ -67,7 +67,9 @@ class InlineWorker:
         copies.unmask(request)
         id, name, task = request["id"], request["task"], self.runtime.tasks.get(request["task"])
         linked, limited = self.dispatcher.read(links.linked_tasks), bool(limits.of_task(task))
-        delivery = deliveries.of_message(self.worker_info, id, name, request, linked, limited)
+        delivery = deliveries.of_message(
+            self.worker_info, id, name, request, linked, limited, request.pop("content_type")
+        )
         request.pop(HEADER, None)
         if task is None:
             if delivery:

@@ -172,7 +172,7 @@ class Attempt:
         log(logging.INFO, f"Dropped a message of {self.task.name}[{self.id}]: {why}.")
 
     def _adopt(self, by: Claimant) -> bool:
-        run = rerunning.plain_run(self.task, self.request, self.request["args"], self.request["kwargs"])
+        run = rerunning.plain_run(self.task, self.request, self.delivery.serializer(self.task))
 
         def adopt(tx: Tx) -> tuple[FiringRow | bool, FiringRow | None]:
             adopted = claims.adopt(tx, self.id, run, by)
@@ -279,7 +279,7 @@ class Attempt:
         return state == states.SUCCESS and self.next_attempt.kind == ReportKind.RETRY
 
     def on_marked(self, state: str, value: Any, traceback: str | None) -> None:
-        if self.reporter.is_in_pool_process and not self._reported:
+        if self.reporter.is_in_pool_process and self.is_tracked and not self._reported:
             self.context._traceback = traceback
             with only_logging(f"The ending of {self.reporter.name} could not be noted"):
                 self.reporter.leave_fallback(self._report_on(state, value))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from celery import states
+from celery import current_task, states
 from celery.backends.base import DisabledBackend
 from kombu.exceptions import EncodeError
 
@@ -142,7 +142,11 @@ _current: contextvars.ContextVar[Writes | None] = contextvars.ContextVar("celery
 
 
 def _is_celerys_own_call() -> bool:
-    return (writes := _current.get()) is not None and tasks.is_celerys_own_call(writes.task.backend)
+    """Not for a task that this one calls by `apply`, which may even have its id."""
+    is_inner_call = bool(current_task and current_task.request.is_eager)
+    return (
+        (writes := _current.get()) is not None and not is_inner_call and tasks.is_celerys_own_call(writes.task.backend)
+    )
 
 
 def _on_store(usual: Callable[..., Any], *args: Any, **options: Any) -> Any:

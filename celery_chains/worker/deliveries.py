@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from celery.canvas import StampingVisitor  # type: ignore[attr-defined]
 from celery.utils.time import maybe_make_aware
+from kombu.serialization import registry  # type: ignore[attr-defined]
 
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
@@ -50,23 +51,28 @@ class Delivery(NamedTuple):
     plain: bool  # or a plain run of a task that has links or limits
     step_of: FiringHeader | None  # and perhaps a step of a canvas that stands in for some other firing
     linked: bool = False
+    content_type: str | None = None
 
     def pack(self) -> tuple[Any, ...]:
         """Plain tuples cross to a pool process several times faster than named ones."""
-        worker_info, token, header, plain, step_of, linked = self
-        return worker_info[:], token, header and header[:], plain, step_of and step_of[:], linked
+        worker_info, token, header, plain, step_of, *others = self
+        return worker_info[:], token, header and header[:], plain, step_of and step_of[:], *others
 
     @classmethod
     def unpack(cls, packed: tuple[Any, ...]) -> Delivery:
-        worker_info, token, header, plain, step_of, linked = packed
+        worker_info, token, header, plain, step_of, *others = packed
         return cls(
             WorkerInfo(*worker_info),
             token,
             header and FiringHeader(*header),
             plain,
             step_of and FiringHeader(*step_of),
-            linked,
+            *others,
         )
+
+    def serializer(self, task: Any) -> str:
+        """That of its message, which its caller may have chosen."""
+        return str(registry.type_to_name.get(self.content_type) or task.serializer)
 
     @property
     def _attempt_and_sends(self) -> tuple[int, int]:
@@ -91,6 +97,7 @@ def of_message(
     headers: Mapping[str, Any],
     linked: Container[str],
     limited: bool = False,
+    content_type: str | None = None,
 ) -> Delivery | None:
     header = FiringHeader.from_json(headers[HEADER]) if HEADER in headers else None
     step_of = (
@@ -99,9 +106,9 @@ def of_message(
     if step_of and step_of.follows == id:
         header, step_of = header or step_of, None
     plain = header is None and (limited or task in linked) and len(id) <= 255
-    return (
-        Delivery(worker_info, new_id(), header, plain, step_of, task in linked) if header or plain or step_of else None
-    )
+    if not (header or plain or step_of):
+        return None
+    return Delivery(worker_info, new_id(), header, plain, step_of, task in linked, content_type)
 
 
 def step_failure(delivery: Delivery, step_of: FiringHeader, ending: Ending) -> Report:

@@ -142,7 +142,9 @@ def _on_send(
 ) -> Any:
     attempt = _running.get()
     if attempt is not None and not more and options.get("task_id") == attempt.id:
-        return attempt.next_attempt.on_send(usual, name, args, kwargs, options)
+        sent = attempt.next_attempt.on_send(usual, name, args, kwargs, options)
+        attempt.on_marked(states.RETRY, None, None)  # which stands, whatever the task or its hooks go on to do
+        return sent
     return usual(name, args, kwargs, *more, **options)
 
 
@@ -164,8 +166,17 @@ def _replace(usual: Callable[[Any, Any], Any], task: Any, sig: Any) -> Any:
     if (next_attempt := _next_attempt_of(task)) and _must_wait_in_the_store(task, sig):
         sig = chain(sig)
     if next_attempt and _ends_under_another_id(sig):
-        sig |= task.app.tasks["celery.accumulate"].s(index=0)  # which takes the firing's id, and so ends it
-    return task.on_replace(sig) if next_attempt and next_attempt.may_store(sig) else usual(task, sig)
+        sig |= _passing_on(task)
+    if next_attempt and next_attempt.may_store(sig):
+        return task.on_replace(sig)
+    if next_attempt and _last_step(sig) is not sig and _last_step(sig).get("subtask_type") == "group":
+        sig |= _passing_on(task)  # Celery misses a group that is the body of a chord
+    return usual(task, sig)
+
+
+def _passing_on(task: Any) -> Any:
+    """A last step that only takes the firing's id, and so ends it."""
+    return task.app.tasks["celery.accumulate"].s(index=0)
 
 
 def _must_wait_in_the_store(task: Any, sig: Any) -> bool:
@@ -177,9 +188,14 @@ def _must_wait_in_the_store(task: Any, sig: Any) -> bool:
 
 
 def _ends_under_another_id(sig: Any) -> bool:
+    last = _last_step(sig)
+    return not last.get("subtask_type") and bool(last["options"].get("task_id"))
+
+
+def _last_step(sig: Any) -> Any:
     while (kind := sig.get("subtask_type")) in ("chain", "chord") and (sig.tasks if kind == "chain" else sig.body):
         sig = sig.tasks[-1] if kind == "chain" else sig.body
-    return not kind and bool(sig["options"].get("task_id"))
+    return sig
 
 
 def _on_replace(usual: Callable[[Any, Any], Any], task: Any, sig: Any) -> Any:

@@ -45,7 +45,9 @@ class Limiting:
         """Returns the firing if it may start, after `wait`."""
         header = self.delivery.header
         is_stored = header is not None and header.follows is None
-        message = None if is_stored else rerunning.same_again(self.task, self.request)
+        message = (
+            None if is_stored else rerunning.same_again(self.task, self.request, self.delivery.serializer(self.task))
+        )
         wait = admission.admit(tx, claimed.id, self.delivery.token, self.uses, message, is_stored, expiry(self.request))
         self._start_at = time.monotonic() + (wait or 0) / SECOND
         return None if wait is None else claimed
@@ -62,9 +64,8 @@ class Limiting:
             options |= call_context.hidden_arguments(task.app, self.request, args, kwargs)
             if header := self.delivery.header:
                 options["headers"] = {**(options.get("headers") or {}), HEADER: header.to_json()}
-            task.app.send_task(
-                task.name, args, kwargs, countdown=_COME_BACK_AFTER, serializer=task.serializer, **options
-            )
+            options |= {"countdown": _COME_BACK_AFTER, "serializer": self.delivery.serializer(task)}
+            task.app.send_task(task.name, args, kwargs, **options)
             return True
         time.sleep(1)
         return False

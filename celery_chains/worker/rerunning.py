@@ -36,23 +36,25 @@ def _text_of(call: Call, app: Any, **extra: Any) -> str | None:
         return None
 
 
-def same_again(task: Any, request: Mapping[str, Any]) -> str | None:
+def same_again(task: Any, request: Mapping[str, Any], serializer: str) -> str | None:
     """The message of this request, with its place in any canvas of Celery's."""
     app, args, kwargs = task.app, request["args"], request["kwargs"]
-    options = {"serializer": task.serializer, **task.signature_from_request(Request(dict(request))).options}
+    options = {**task.signature_from_request(Request(dict(request))).options, "serializer": serializer}
     options |= call_context.hidden_arguments(app, request, args, kwargs)
     return message_to_resend(app, task.name, args, kwargs, options, call_context.to_pass_on(app, request))
 
 
-def plain_run(task: Any, request: Mapping[str, Any], args: Any, kwargs: Any) -> PlainRun:
+def plain_run(task: Any, request: Mapping[str, Any], serializer: str) -> PlainRun:
+    args, kwargs = request["args"], request["kwargs"]
     app, delivery = task.app, request.get("delivery_info") or {}
     options = {"queue": delivery["routing_key"]} if delivery.get("routing_key") and not delivery.get("exchange") else {}
+    options |= {} if serializer == task.serializer else {"serializer": serializer}
     context, hidden = call_context.to_pass_on(app, request), call_context.hidden_arguments(app, request, args, kwargs)
     # It has been through its task's own `apply_async`, which must not change it again for an operator's retry.
     message = _text_of(
         Call(task.name, task, list(args), kwargs, options | hidden), app, context=context, asked=Asked.ALL
     )
-    again = same_again(task, {**request, "args": args, "kwargs": kwargs}) if task.acks_late else None
+    again = same_again(task, request, serializer) if task.acks_late else None
     parent_id, root_id = (id and str(id)[:255] for id in (request.get("parent_id"), request.get("root_id")))
     return PlainRun(
         task.name,

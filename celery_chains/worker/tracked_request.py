@@ -88,11 +88,11 @@ class TrackedRequest(workers.RequestMixin):
                 log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
                 return self.acknowledge()
             comes_back = (task.acks_late and task.reject_on_worker_lost) or getattr(task, "retry_on_worker_lost", False)
-            if torn_down or (died and not comes_back):
+            if (torn_down or (died and not comes_back)) and not self._last_report:
                 ending = Ending(Outcome.LOST, error_text(error))
                 if delivery.step_of:
                     self.worker_node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
-                if delivery.plain and not self._last_report:  # the store may have been down when it began
+                if delivery.plain:  # the store may have been down when it began
                     self.report(ReportKind.DIED, ending)
             with self._sparing_the_backend():
                 return super().on_failure(exc_info, *args, **kwargs)
@@ -120,7 +120,8 @@ class TrackedRequest(workers.RequestMixin):
             again = ReportKind.RETRY if self.delivery and self.delivery.header else ReportKind.LET_GO
             ending = Ending(Outcome.FAILED, f"TimeLimitExceeded: it ran past its time limit of {timeout} s.")
             ending.failure, ending.in_doubt = failure_of(TimeLimitExceeded(timeout), None), True
-            self.report(again if requeued else ReportKind.ENDED, ending)
+            if not self._last_report:
+                self.report(again if requeued else ReportKind.ENDED, ending)
         with self._sparing_the_backend():
             super().on_timeout(soft, timeout)
 

@@ -57,6 +57,7 @@ class WorkerNode(Node):
             request.message.headers or {},
             self.linked,
             bool(limits.of_task(request.task)),
+            request.content_type,
         )
         request.delivery = delivery
         self.attempts.add(request)
@@ -87,7 +88,7 @@ class WorkerNode(Node):
 
     def report(self, delivery: Delivery, task: Any, request: dict[str, Any], kind: ReportKind, ending: Ending) -> None:
         if delivery.header or delivery.plain:
-            plain = rerunning.plain_run(task, request, request["args"], request["kwargs"]) if delivery.plain else None
+            plain = rerunning.plain_run(task, request, delivery.serializer(task)) if delivery.plain else None
             unclaimed = bool(delivery.header and delivery.header.follows)
             self.submit(delivery.report(kind, request["id"], ending, plain=plain, unclaimed=unclaimed))
         if delivery.step_of and kind in (ReportKind.ENDED, ReportKind.REVOKED):

@@ -244,6 +244,18 @@ def test_a_plain_run_that_the_store_cannot_keep_goes_back_to_the_broker(shop):
     assert [(tenant, start) for tenant, _, start in starts] == [("small", 0), ("large", 6)]
 
 
+@pytest.mark.parametrize("padding", [0, 2**20], ids=["in the store", "in the broker"])
+def test_a_plain_run_that_waits_keeps_the_serializer_of_its_call(shop, padding):
+    shop.app.conf.accept_content = ["json", "pickle"]
+    look = shop.task("look", lambda task, table, _: table[1], limits=Limit("one", concurrent=1))
+    sim, _ = shop.start()
+    sim.takes(look, 5)
+    for _ in range(2):
+        look.apply_async([{1: (2, 3)}, "x" * padding], serializer="pickle")
+    sim.advance(100)
+    assert [run.args[0] for run in shop.of(look.name)] == [{1: (2, 3)}] * 2
+
+
 def test_a_plain_run_that_reuses_an_id_is_checked_too(shop):
     call, starts = api(shop, limits=ONE)
     sim, _ = shop.start()

@@ -78,7 +78,10 @@ ACTS = {
     "retry_for_no_error": lambda task: task.retry(countdown=0),
     "retry_for_a_death": lambda task: task.retry(countdown=0, exc=WorkerLostError("of a task that it waited for")),
     "raise_a_death": lambda task: throw(WorkerLostError("of a task that it waited for")),
+    "apply_under_own_id": lambda task: [each.apply(task_id=task.request.id) for each in inner_calls()] and "done",
+    "undecodable": lambda task: {"__type__": "unknown", "__value__": 1},
     "raise_wrapper": lambda task: throw(Wrapper("out of stock")),
+    "retry_with_no_extra": lambda task: task.retry(kwargs={}, countdown=1),
     "retry_later": lambda task: task.retry(countdown=3600),
     "retry_quietly": lambda task: task.retry(countdown=0, throw=False) and None,
     "retry_with_headers": lambda task: task.retry(countdown=0, headers={"colour": "red"}),
@@ -102,6 +105,7 @@ ACTS = {
     "replace_by_dying_task": lambda task: task.replace(late.si("die")),
     "replace_by_chain": lambda task: task.replace(add.s(1, 2) | add.s(4)),
     "replace_by_group": lambda task: task.replace(celery.group(add.s(1, 2), add.s(3, 4))),
+    "replace_by_groups": lambda task: task.replace(celery.group(add.s(1, 2), add.s(3, 4)) | two_totals()),
     "replace_by_chord": lambda task: task.replace(celery.chord([add.s(1, 2), add.s(3, 4)], total.s())),
     "replace_by_failing_chain": lambda task: task.replace(act.si("raise") | add.si(1, 2)),
     "replace_by_chain_failing_last": lambda task: task.replace(add.si(1, 2) | act.si("raise")),
@@ -219,6 +223,7 @@ def closed(context):
 
 @signals.task_success.connect
 @signals.task_failure.connect
+@signals.task_retry.connect
 def act_in_hook(sender, **_):
     """With `extra="hook:die"`, it dies after Celery has stored its state and before it has reported."""
     kind, _, act = str((sender.request.kwargs or {}).get("extra")).partition(":")
@@ -230,3 +235,11 @@ def act_in_hook(sender, **_):
 def celerys_own(*first):
     """A chain that the store cannot keep, since a step has an id of its own."""
     return act.si(*first).set(task_id=celery.uuid()) | add.si(1, 2)
+
+
+def inner_calls():
+    return add.s(1, 2), add.s(1, None)
+
+
+def two_totals():
+    return celery.group(total.s(), total.s())

@@ -130,6 +130,11 @@ def test_a_task_that_has_raised_keeps_its_error_and_calls_its_errback_once_altho
     assert len(shop.journal.wait_for(event="ran", id=errback.id)) == 1
 
 
+def test_a_result_that_the_backend_cannot_read_is_not_waited_for(shop):
+    job = shop.chains.enqueue(shop.call("undecodable") | shop.module.total.s())
+    assert (job.wait(TIMEOUT).outcome, "cannot read it" in job.wait(0).reason) == ("failed", True)
+
+
 def test_a_task_that_raises_the_death_of_another_has_not_died(shop):
     job = shop.enqueue("raise_a_death", recover=True)
     shop.ended(job, "failed", "FAILURE")

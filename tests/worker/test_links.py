@@ -27,6 +27,8 @@ SUCCESS = [("on_success", "succeeded", "done")]
         ("linked", ["retry_for_a_death", "return"], SUCCESS),
         ("linked", ["retry_quietly", "return"], SUCCESS),
         ("linked", ["retry"], [("on_trouble", "failed", None)]),
+        ("linked", ["apply_under_own_id"], SUCCESS),
+        ("linked", ["replace_by_groups"], [("on_success", "succeeded", [10, 10])]),
         ("linked", ["requeue"], [("on_trouble", "failed", None)]),
         ("linked", ["die"], [("on_trouble", "lost", None)]),
         ("linked", ["replace_by_task"], [("on_success", "succeeded", 3)]),
@@ -41,6 +43,13 @@ def test_a_plain_run_has_one_child(shop, task, acts, expected):
     assert followers(shop, run) == expected
     assert len(shop.runs(run)) == (3 if acts == ["retry"] else len(acts))
     assert [record.parent_id for record in shop.chains.history() if record.id == run.id] == [None]
+
+
+@pytest.mark.parametrize(("hook", "options"), [("die", {}), ("ignore_signals", {"time_limit": 2})])
+def test_a_retry_stands_whatever_becomes_of_its_hooks(shop, hook, options):
+    call = shop.module.linked.s("retry_with_no_extra", "return", extra=f"hook:{hook}").set(**options)
+    for run in (call.delay(), shop.chains.enqueue(call)):
+        assert (followers(shop, run), len(shop.runs(run))) == (SUCCESS, 2)
 
 
 def test_a_plain_run_that_both_celery_and_the_store_bring_back_runs_again_once(shop):

@@ -28,7 +28,7 @@ def store_late(backend, id, value, state, *args, store=RedisBackend._store_resul
     return store(backend, id, value, state, *args, **options)
 
 RedisBackend._store_result = store_late
-ACTS["linger"] = lambda task: wait_until(lambda: is_released("hook"))
+ACTS["linger"] = lambda task: task.request.retries and wait_until(lambda: is_released("hook"))
 """
 SILENT = "The result backend does not answer."
 
@@ -148,7 +148,7 @@ def test_a_write_that_was_left_to_itself_does_not_stay_over_the_last_state(froze
     job = shop.chains.enqueue(shop.module.act.s("retry", "hold_and_raise", extra="hook:linger").set(queue=queue))
     worker.wait_for_log("The result backend answers again.")
     shop.release(job)
-    shop.journal.wait_for(event="hook", id=job.id)
+    shop.journal.wait_for(2, event="hook", id=job.id)
     assert shop.stored_state(job) == "FAILURE"
     shop.journal.note(release="RETRY")
     wait_until(lambda: shop.stored_state(job) == "RETRY")
