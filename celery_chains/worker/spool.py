@@ -37,10 +37,8 @@ def _name(token: str, kind: ReportKind) -> str:
 
 
 def _write(path: str, report: Report) -> None:
-    with contextlib.suppress(OSError):
-        with open(f"{path}.draft", "wb") as draft:
-            draft.write(report.to_json().encode())
-        os.replace(draft.name, path)
+    with open(path, "wb") as file:
+        file.write(report.to_json().encode())
 
 
 class Spool:
@@ -51,10 +49,15 @@ class Spool:
         self._to_return: list[tuple[Report, bool]] = []
 
     def write(self, report: Report) -> None:
-        _write(f"{self.folder}/{_name(report.token, report.kind)}", report)
+        path = f"{self.folder}/{_name(report.token, report.kind)}"
+        with contextlib.suppress(OSError):
+            _write(f"{path}.draft", report)
+            os.replace(f"{path}.draft", path)
 
     def write_fallback(self, report: Report) -> None:
-        _write(self._fallback_path(report.token), report)
+        """With no draft, which would slow every task. One that was cut short counts as none."""
+        with contextlib.suppress(OSError):
+            _write(self._fallback_path(report.token), report)
 
     def _fallback_path(self, token: str) -> str:
         return f"{self.folder}/{token}.fallback"
@@ -180,7 +183,7 @@ class MainSpool(Spool):
         return report
 
     def _fallback(self, token: str) -> Report | None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             if self._is_ours(self.folder):
                 return Report.from_json(Path(self._fallback_path(token)).read_text())
         return None
