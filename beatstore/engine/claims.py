@@ -23,9 +23,8 @@ _CLAIM = (
     # The store may have no message to send again for a plain run, whatever the task that replaced it allows.
     "recover = (recover OR :recover AND (trigger_id IS NOT NULL OR next_message IS NOT NULL)), "
     "send_at = NULL, copy_of = NULL, overdue_at = NULL, expires_at = NULL "
-    # Our own token may be there already, if the connection broke after an earlier try had committed.
     f"WHERE id = :id AND (attempt = :attempt AND "
-    f"({Transition.CLAIM.sql_condition} AND NOT EXISTS ({ALL_PAUSED}) OR token = :token) "
+    f"({Transition.CLAIM.sql_condition} AND NOT EXISTS ({ALL_PAUSED}) OR token = :token AND :again) "
     f"OR attempt = :follows AND {Transition.CLAIM_NEXT.sql_condition})"
 )
 
@@ -36,6 +35,9 @@ class Claimant(NamedTuple):
     token: str
     node: str
     recover: bool
+    #: Whether this process has tried before. Its token is then there already, if the connection broke after the commit.
+    #: Otherwise that token is a dead process's, whose delivery Celery's pool has given to this one.
+    again: bool = False
 
 
 @dataclass
@@ -62,9 +64,10 @@ def claim(tx: Tx, id: str, attempt: int, by: Claimant, follows: bool = False) ->
     given = {"id": id, "attempt": attempt, "follows": attempt - 1 if follows else 0, **by._asdict()}
     if tx.dialect.returning:
         found = tx.rows(f"{_CLAIM} RETURNING {_COLUMNS}", **given)
-    else:
-        tx.execute(_CLAIM, **given)
+    elif tx.execute(_CLAIM, **given) or by.again:  # which may have changed nothing
         found = tx.rows(f"SELECT {_COLUMNS} FROM {{firings}} WHERE id = :id AND token = :token", **given)
+    else:
+        return None
     return FiringRow(id, **dict(zip(_CLAIMED, found[0], strict=True))) if found else None
 
 
@@ -109,7 +112,7 @@ def adopt(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool:
     if firing is None:
         return _adopt_new(tx, id, run, by)
     if firing.token == by.token:
-        return firing
+        return by.again and firing
     if not firing.tracked:  # beat sent it untracked, and has yet to record that
         firing.tracked = True
     elif firing.trigger_id is None and (run.retries > firing.retries or firing.queued):

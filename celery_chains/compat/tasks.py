@@ -105,7 +105,11 @@ def error_in(info: Any) -> BaseException:
 
 def traced_as_ignored() -> Any:
     """What a tracer returns for a task that raised `Ignore`. The worker acknowledges it, and records nothing."""
+    return traced_as(states.IGNORED, Ignore())
+
+
+def traced_as(state: str, error: Exception) -> Any:
     try:
-        raise Ignore
-    except Ignore as error:
-        return trace.trace_ok_t(ExceptionInfo(internal=True), trace.TraceInfo(states.IGNORED, error), None, None)
+        raise error
+    except Exception:
+        return trace.trace_ok_t(ExceptionInfo(internal=True), trace.TraceInfo(state, error), None, None)

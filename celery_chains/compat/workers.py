@@ -7,10 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import celery
+from celery import states
 from celery.concurrency import prefork, solo
 from celery.concurrency.base import BasePool
+from celery.exceptions import WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker import state
+
+from celery_chains.compat import tasks
 
 if TYPE_CHECKING:
     from celery.worker.request import Request
@@ -119,6 +123,15 @@ def carrying(traced: Any, carried: object) -> Any:
     return traced._replace(runtime=runtime)
 
 
+class _Death(float):
+    """In place of a run time."""
+
+
+def traced_as_death(why: str) -> Any:
+    """What a tracer returns for `on_result` to fail the request, as the pool does when its process has died."""
+    return tasks.traced_as(states.FAILURE, WorkerLostError(why))._replace(runtime=_Death())
+
+
 def on_result(request: Any, callback: Callable[[Any, Any], None]) -> None:
     """Call `callback(request, carried)` when the pool returns the request's result, before Celery sees that."""
     held = weakref.ref(request)  # Celery's pool keeps it for as long as it may call
@@ -126,6 +139,8 @@ def on_result(request: Any, callback: Callable[[Any, Any], None]) -> None:
     def on_success(result: Any, **kwargs: Any) -> Any:
         own: Any = held()
         failed, value, runtime = result
+        if isinstance(runtime, _Death):
+            return own.on_failure(value)
         callback(own, getattr(runtime, "carried", None))
         return type(own).on_success(own, (failed, value, runtime and float(runtime)), **kwargs)
 

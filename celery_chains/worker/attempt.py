@@ -1,6 +1,7 @@
 """One run of a task that the store has an interest in, from its claim to its report."""
 
 import contextlib
+import copy
 import logging
 import math
 import time
@@ -47,7 +48,8 @@ class Attempt:
     _unadopted: PlainRun | None = None
     _unclaimed = False
     _final_state: tuple[str, Any] | None = None
-    _reported = False
+    _success: Ending | None = None
+    _has_tried = _reported = False
     _stop_reason: str | None = None
     #: The whole text of a payload that the store shares among children, or why it is not to be had.
     _shared_payload: str | NotFound | None = None
@@ -70,7 +72,7 @@ class Attempt:
         self._began = self._asked_at = time.monotonic()
         time_limit = (request.get("timelimit") or [None])[0] or task.time_limit or delivery.worker_info.time_limit
         self.time_limit_at = self._began + (time_limit or math.inf)
-        self.writes = AttemptWrites(task, self.id, self)
+        self.writes = AttemptWrites(task, self.id, self, hears_marks=self.reporter.is_in_pool_process)
 
     @property
     def is_tracked(self) -> bool:
@@ -83,13 +85,9 @@ class Attempt:
     def claim(self) -> bool:
         """Claim the attempt, or adopt the plain run. Returns whether the task should run."""
         delivery = self.delivery
-        recover = rerunning.recovers(self.task) if delivery.header else bool(self.task.acks_late)
-        by = Claimant(delivery.token, delivery.worker_info.node, recover)
         while True:
             try:
-                if (delivery.header and not self._claim(delivery.header, by)) or (
-                    delivery.plain and not self._adopt(by)
-                ):
+                if (delivery.header and not self._claim(delivery.header)) or (delivery.plain and not self._adopt()):
                     return False
                 break
             except CannotWait:
@@ -109,11 +107,17 @@ class Attempt:
             self._stop_reason = firing.reason if firing.cancel else None
         return True
 
-    def _claim(self, header: FiringHeader, by: Claimant) -> bool:
+    def _claimant(self) -> Claimant:
+        """For one try."""
+        delivery, again, self._has_tried = self.delivery, self._has_tried, True
+        recover = rerunning.recovers(self.task) if delivery.header else bool(self.task.acks_late)
+        return Claimant(delivery.token, delivery.worker_info.node, recover, again)
+
+    def _claim(self, header: FiringHeader) -> bool:
         first: list[Any] = []
 
         def claim(tx: Tx) -> FiringRow | None:
-            ours = header.store == self.runtime.database.identity
+            ours, by = header.store == self.runtime.database.identity, self._claimant()
             firing = claims.claim(tx, self.id, header.attempt, by, header.follows is not None) if ours else None
             if firing and values.is_layered(firing.payload):
                 try:
@@ -171,11 +175,11 @@ class Attempt:
         why = f"it has ended as {record.outcome}" if record else "another delivery has this attempt"
         log(logging.INFO, f"Dropped a message of {self.task.name}[{self.id}]: {why}.")
 
-    def _adopt(self, by: Claimant) -> bool:
+    def _adopt(self) -> bool:
         run = rerunning.plain_run(self.task, self.request, self.delivery.serializer(self.task))
 
         def adopt(tx: Tx) -> tuple[FiringRow | bool, FiringRow | None]:
-            adopted = claims.adopt(tx, self.id, run, by)
+            adopted = claims.adopt(tx, self.id, run, self._claimant())
             if adopted is True and run.is_limited:  # another run has its id just now
                 raise CannotWait
             return adopted, self._admitted(tx, adopted)[1] if isinstance(adopted, FiringRow) else None
@@ -249,7 +253,7 @@ class Attempt:
         next_attempt = self.next_attempt
         next_attempt.on_end(state, value, self.task.acks_late)
         if next_attempt.kind is None:
-            ending = endings.ending_of(state, value, self.context._traceback)
+            ending = self._ending_of(state, value)
             self.writes.add_to(ending, value)
             if ending.result_error and result_backend.keeps_result(self.task, self.request):
                 ending.result, ending.result_error = results.IN_BACKEND + self.id, None
@@ -257,6 +261,13 @@ class Attempt:
         cause = error_text(value) if isinstance(value, BaseException) else "the task asked for it"
         why = f"Attempt {next_attempt.attempt} gave way to another: {cause}"
         return self._report(Ending(Outcome.CANCELLED, why), next_attempt.kind, next_attempt.message, next_attempt.delay)
+
+    def _ending_of(self, state: str, value: Any) -> Ending:
+        """A result is encoded once, before any hook can change it."""
+        if state != states.SUCCESS:
+            return endings.ending_of(state, value, self.context._traceback)
+        self._success = self._success or endings.ending_of(state, value)
+        return copy.copy(self._success)
 
     def _report(self, ending: Ending, kind: ReportKind, message: str | None = None, delay: int = 0) -> Report:
         if self._unadopted:

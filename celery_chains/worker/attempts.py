@@ -23,21 +23,12 @@ from celery_chains.core.events import log
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
 from celery_chains.worker import rerunning
-from celery_chains.worker.markers import Markers
+from celery_chains.worker.markers import Markers, process_exists
 from celery_chains.worker.spool import MainSpool
 
 #: Seconds that a terminated task has to end by itself, before its process is killed.
 KILL_AFTER = 10.0
 _SLACK = 1.0  # seconds by which the clocks of a primary and its standby may differ
-
-
-def _exists(pid: int) -> bool:
-    try:
-        if os.name == "posix":  # elsewhere this is a real signal, and Celery's own word of a death has to do
-            os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
 
 
 class Attempts:
@@ -68,7 +59,6 @@ class Attempts:
     def _on_result(self, request: Any, reports: list[tuple[Report, bool]] | None) -> None:
         for report, recorded in reports or ():
             self.spool.keep(report, recorded)
-        self.spool.erase_fallback(request.delivery.token)
         request.left_pool = True  # only now, or its attempt would for a moment be neither running nor reported
 
     def requests(self) -> list[Any]:
@@ -78,7 +68,7 @@ class Attempts:
         """By token, the live pool processes that have accepted a request and not returned its result."""
         found = self.requests() if workers.has_processes(self.worker.pool) else ()
         accepted = (each for each in found if each.delivery and each.worker_pid and not each.left_pool)
-        return {each.delivery.token: each.worker_pid for each in accepted if _exists(each.worker_pid)}
+        return {each.delivery.token: each.worker_pid for each in accepted if process_exists(each.worker_pid)}
 
     def _alive(self) -> set[str]:
         return self.markers.held() | self._in_pool().keys()
@@ -145,11 +135,20 @@ class Attempts:
                 self._restore(since)
             if busy or since < math.inf:
                 busy = any(request.delivery for request in self.requests()) | self._end_missing()
+                self.markers.tidy(self._tokens_of_requests)
+                self.spool.fallbacks.tidy(lambda: self._tokens_of_requests() | self._tokens_of_claims())
         except BaseException:
             busy, self._unsure_since = True, min(since, self._unsure_since)
             raise
         finally:
             self._busy |= busy
+
+    def _tokens_of_requests(self) -> set[str]:
+        """Until Celery lets a request go, its pool may give it to another process, or strike at its time limit."""
+        return {request.delivery.token for request in self.requests() if request.delivery}
+
+    def _tokens_of_claims(self) -> set[str]:
+        return {death.token for death, _ in self.dispatcher.read(lambda tx: recovery.running_on(tx, self.node.id, ""))}
 
     def _restore(self, since: float) -> None:
         """Tell the store again of the claims and the outcomes that it has lost."""

@@ -40,6 +40,7 @@ class Writes:
 
     #: Whether the backend lacks the last of them.
     missed = False
+    hears_marks = False
 
     def __init__(self, task: Any, id: str, is_void: Callable[[str], bool]) -> None:
         self.task, self.id, self._is_void = task, id, is_void
@@ -47,8 +48,10 @@ class Writes:
     @contextlib.contextmanager
     def taken_over(self) -> Iterator[None]:
         with contextlib.suppress(Exception):  # a backend that cannot be built is for Celery to report
-            apps.intercept(backend := self.task.backend, "mark_as_done", _on_done)
-            apps.intercept(backend, "mark_as_failure", _on_failure)
+            backend = self.task.backend
+            if self.hears_marks:
+                apps.intercept(backend, "mark_as_done", _on_done)
+                apps.intercept(backend, "mark_as_failure", _on_failure)
             if not isinstance(backend, DisabledBackend):
                 apps.intercept(backend, "store_result", _on_store)
                 apps.skip_result_subscription(backend, _is_celerys_own_call)  # nobody waits for its callbacks
@@ -98,9 +101,9 @@ class Writer(Protocol):
 class AttemptWrites(Writes):
     """Those from the thread that runs the task."""
 
-    def __init__(self, task: Any, id: str, attempt: Writer) -> None:
+    def __init__(self, task: Any, id: str, attempt: Writer, hears_marks: bool) -> None:
         super().__init__(task, id, attempt.is_void)
-        self._attempt = attempt
+        self._attempt, self.hears_marks = attempt, hears_marks
 
     def _try(self, write: Write) -> object:
         left = False

@@ -51,7 +51,8 @@ class Gate:
         del request[DELIVERY]
         request.pop(HEADER, None)
         dispatcher, spool, markers = _of_this_process(self.task, delivery, request["hostname"])
-        markers.hold(delivery.token)
+        if not markers.hold(delivery.token):
+            return workers.traced_as_death("Worker exited prematurely, before it was known to have begun the task.")
         try:
             traced = run(Attempt(dispatcher, spool, delivery, self.task, request), self.trace)
         finally:

@@ -39,7 +39,7 @@ class Reporter:
         """Have the main process record this if the pool process dies, or is killed at a time limit."""
         if self.is_in_pool_process and report.kind in AFTER_RUNNING and report != self._fallback:
             self._fallback = report
-            self.spool.write_fallback(report)
+            self.spool.fallbacks.leave(report)
 
     def record(self, report: Report) -> None:
         """Commit the report. If the store cannot take it now, leave it to the main process and free the pool slot."""

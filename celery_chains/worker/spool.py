@@ -1,8 +1,7 @@
 """Where a worker keeps its reports: in the memory of its main process, and in files in case that dies.
 
 The files are in a private temporary folder, which may be emptied or full at any time. Nothing depends on them while
-the worker lives: a pool process also returns its reports with the task's result. A *fallback* is the report that
-counts only if its pool process does not live to return one.
+the worker lives: a pool process also returns its reports with the task's result.
 """
 
 import contextlib
@@ -21,6 +20,7 @@ from beatstore.db.database import Database
 from beatstore.engine.completions import AFTER_RUNNING, Report, ReportKind
 from beatstore.model.text import digest, error_text
 from celery_chains.core.events import log
+from celery_chains.worker.fallbacks import Fallbacks
 
 _ABANDONED_AFTER = 24 * 3600
 #: Roughly the most bytes of recorded reports that are remembered, in case the store loses its last commits.
@@ -36,31 +36,18 @@ def _name(token: str, kind: ReportKind) -> str:
     return f"{token}.{kind}.json"
 
 
-def _write(path: str, report: Report) -> None:
-    with open(path, "wb") as file:
-        file.write(report.to_json().encode())
-
-
 class Spool:
     """A pool process's side."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.fallbacks = folder, Fallbacks(folder)
         self._to_return: list[tuple[Report, bool]] = []
 
     def write(self, report: Report) -> None:
-        path = f"{self.folder}/{_name(report.token, report.kind)}"
+        path = self.folder / _name(report.token, report.kind)
         with contextlib.suppress(OSError):
-            _write(f"{path}.draft", report)
-            os.replace(f"{path}.draft", path)
-
-    def write_fallback(self, report: Report) -> None:
-        """With no draft, which would slow every task. One that was cut short counts as none."""
-        with contextlib.suppress(OSError):
-            _write(self._fallback_path(report.token), report)
-
-    def _fallback_path(self, token: str) -> str:
-        return f"{self.folder}/{token}.fallback"
+            (draft := path.with_suffix(".draft")).write_text(report.to_json())
+            draft.replace(path)
 
     def erase(self, report: Report) -> None:
         with contextlib.suppress(OSError):
@@ -174,24 +161,17 @@ class MainSpool(Spool):
 
         That report now waits to be recorded, as one that Celery knows nothing of.
         """
-        fallback = self._fallback(token)
         waiting = (self._waiting.get(_name(token, kind)) for kind in AFTER_RUNNING)
-        report = fallback or next(filter(None, waiting), None) or self.recorded(token)
-        if report and (fallback or not report.ending.silent):
+        known = next(filter(None, waiting), None) or self.recorded(token)
+        if (report := known or self._fallback(token)) and not (known and known.ending.silent):
             self.put(report := replace(report, ending=replace(report.ending, silent=True)))
-            self.erase_fallback(token)
         return report
 
     def _fallback(self, token: str) -> Report | None:
-        with contextlib.suppress(OSError, ValueError):
-            if self._is_ours(self.folder):
-                return Report.from_json(Path(self._fallback_path(token)).read_text())
-        return None
-
-    def erase_fallback(self, token: str) -> None:
-        """Not before Celery has the task's result: a main loop that is behind may still strike at a time limit."""
         with contextlib.suppress(OSError):
-            os.unlink(self._fallback_path(token))
+            if self._is_ours(self.folder):
+                return self.fallbacks.last(token)
+        return None
 
     def recorded_since(self, moment: float) -> list[Report]:
         """Oldest first. `moment` is on the monotonic clock."""

@@ -78,9 +78,8 @@ class TrackedRequest(workers.RequestMixin):
         died = isinstance(error, WorkerLostError | Terminated) and not asked and not raised
         torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit(), which Celery never retries
         self.left_pool = True
-        if (died or torn_down or (isinstance(error, TimeLimitExceeded) and not raised)) and self._is_beyond_failing():
+        if (died or torn_down or (isinstance(error, TimeLimitExceeded) and not raised)) and self._let_ending_stand():
             return None
-        self.worker_node.attempts.spool.erase_fallback(delivery.token)
         self._failing = True  # Celery takes it off the active requests before it sends a retry
         try:
             if died and delivery.header and (delivery.header.recover or rerunning.recovers(task)):
@@ -112,7 +111,7 @@ class TrackedRequest(workers.RequestMixin):
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft and not workers.is_in_cold_shutdown():
-            if self._is_beyond_failing():
+            if self._let_ending_stand():
                 return
             requeued = self.task.acks_late and not getattr(
                 self.task, "acks_on_timeout", self.task.acks_on_failure_or_timeout
@@ -130,8 +129,11 @@ class TrackedRequest(workers.RequestMixin):
             return backend_calls.call_aside(self.task, ask, MAIN_TIMEOUT) if self._is_tracked else ask()
         return False
 
-    def _is_beyond_failing(self) -> bool:
-        """Whether the task had ended before the pool failed it. Celery would call its errbacks, or run it again."""
+    def _let_ending_stand(self) -> bool:
+        """If the task had ended before the pool failed it, finish with the request and return True.
+
+        Celery would call its errbacks, or run it again.
+        """
         if self.delivery is None:
             return False
         first_look, self._has_looked = not self._has_looked, True

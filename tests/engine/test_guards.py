@@ -71,7 +71,7 @@ def test_a_claim_that_is_repeated_after_its_connection_broke_still_holds(office,
     cut = {"postgres": "SELECT pg_terminate_backend(pg_backend_pid())", "mariadb": "KILL CONNECTION_ID()"}
 
     def claim(tx):
-        tries.append(claims.claim(tx, job.id, 1, by))
+        tries.append(claims.claim(tx, job.id, 1, by._replace(again=bool(tries))))
         if len(tries) == 1 and office.kind in cut:  # the claim is committed, and its worker never learns of it
             tx.rows(cut[office.kind])
         return tries[-1]
@@ -80,7 +80,8 @@ def test_a_claim_that_is_repeated_after_its_connection_broke_still_holds(office,
         office.database.read(claim)
     assert office.database.read(claim).id == job.id
     assert len(tries) == 2
-    assert office.run(lambda tx: claims.claim(tx, job.id, 1, by._replace(token=new_id()))) is None
+    for other in (by, by._replace(token=new_id(), again=True)):
+        assert office.run(lambda tx, other=other: claims.claim(tx, job.id, 1, other)) is None
 
 
 @pytest.mark.parametrize("kind", [ReportKind.REFUSED, ReportKind.NOT_STARTED])

@@ -171,11 +171,3 @@ def test_a_worker_holds_one_in_memory_only_until_it_is_recorded(tmp_path):
     assert [each.ending.missed_result for each in spool.waiting()] == ["large"]
     spool.keep(report, recorded=True)
     assert spool.recorded("token").ending.missed_result is None
-
-
-def test_a_fallback_that_was_cut_short_counts_as_none(tmp_path):
-    spool = MainSpool(tmp_path)
-    for token in ("whole", "cut"):
-        spool.write_fallback(Report(ReportKind.ENDED, "id", token, 1, Ending(Outcome.SUCCEEDED)))
-    (cut := tmp_path / "cut.fallback").write_text(cut.read_text()[:20])
-    assert (spool.last_report("whole").ending.outcome, spool.last_report("cut")) == ("succeeded", None)

@@ -68,11 +68,6 @@ def test_a_frozen_worker_that_returns_settles_nothing(shop, victim):
     shop.ended(shop.enqueue("return", options=victim.here), "succeeded")
 
 
-def test_a_success_stands_although_its_worker_notices_the_death_of_its_process_before_celery(shop):
-    job = shop.chains.enqueue(shop.module.act.s("return", extra="hook:die"))
-    assert job.wait(TIMEOUT).outcome == "succeeded"
-
-
 def test_a_cold_shutdown_accounts_for_its_attempts_before_it_exits(shop, victim):
     lost = shop.started("hold", options=victim.here)
     late = shop.started("hold", "return", task="late", options=victim.here)

@@ -18,7 +18,6 @@ def test_attempts_outlast_an_emptied_temporary_folder():
 
         worker = shop.open(concurrency=2, env={"TMPDIR": str(temporary)})
         shop.chains.batch([shop.call("return")] * 6).wait(TIMEOUT)
-        wait_until(lambda: not list(temporary.glob("*/*.fallback")))
         during = shop.started("hold", recover=True)
         empty()
         after = shop.started("hold", recover=True)

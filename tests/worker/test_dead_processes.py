@@ -1,0 +1,101 @@
+"""Celery's pool hands a job to another process if the first one dies before the worker has read that it accepted it."""
+
+import shutil
+from contextlib import contextmanager
+
+import celery
+import psutil
+import pytest
+
+from tests.support.brokers import new_result_backend
+from tests.support.waiting import TIMEOUT, wait_until
+from tests.worker.support import QUICK, in_nodes, new_shop
+
+DAWDLING = """
+@signals.task_failure.connect
+def dawdle(task_id, kwargs, **_):
+    if kwargs.get("extra") == "dawdle":
+        note(event="dawdling", id=task_id)
+        wait_until(lambda: is_released(task_id))
+
+@signals.task_postrun.connect
+def die_after_the_report(kwargs, **_):
+    if kwargs.get("extra") == "die last":
+        ACTS["die"](None)
+"""
+
+
+@pytest.fixture(scope="module")
+def shop():
+    with new_result_backend() as backend, new_shop(settings=QUICK | backend, source=in_nodes(DAWDLING)) as shop:
+        shop.beat()
+        yield shop
+
+
+@contextmanager
+def dying_unnoticed(shop, call):
+    """The call has run and killed its process. During the block, the main loop is busy with the death of another."""
+    (temporary := shop.dir / "tmp").mkdir(exist_ok=True)
+    queue = shop.broker.queue(f"own{len(shop.processes)}")
+    worker = shop.worker(concurrency=2, queues=queue, env={"TMPDIR": str(temporary)})
+
+    def run(*acts, **kwargs):
+        return shop.journal.wait_for(event="ran", id=shop.module.act.apply_async(acts, kwargs, queue=queue).id)[0]
+
+    other = run("hold", extra="dawdle")
+    idle = psutil.Process(run("return")["pid"])
+    worker.wait_for_log("succeeded in")
+    idle.suspend()
+    job = (shop.chains.enqueue if call.task == "shop.act" else celery.Signature.delay)(call.set(queue=queue))
+    worker.wait_for_log(f"[{job.id}] received")
+    assert shop.app.control.ping([worker.name], timeout=TIMEOUT)  # and so it has been written to the idle process
+    psutil.Process(other["pid"]).kill()
+    shop.journal.wait_for(event="dawdling", id=other["id"])
+    idle.resume()
+    wait_until(lambda: idle.status() == psutil.STATUS_ZOMBIE)
+    yield job
+    shop.journal.note(release=other["id"])
+    run("return")  # it comes after the job
+    assert worker.stop() == 0
+
+
+def ending(shop, job):
+    [record] = [each for each in shop.chains.history() if each.id == job.id]
+    return record.outcome, len(shop.runs(job)), shop.stored_state(job)
+
+
+def test_a_firing_is_lost_and_celery_hears_of_the_death(shop):
+    with dying_unnoticed(shop, shop.call("die", "return")) as job:
+        pass
+    assert ending(shop, job) == ("lost", 1, "FAILURE")
+    assert "before it was known to have begun" in shop.processes[-1].logs()
+
+
+def test_a_success_stands_although_its_worker_notices_the_death_before_celery(shop):
+    with dying_unnoticed(shop, shop.module.act.s("return", extra="hook:die")) as job:
+        job.wait(TIMEOUT)
+    assert ending(shop, job) == ("succeeded", 1, "SUCCESS")
+
+
+def test_a_plain_run_that_has_ended_is_not_run_again(shop):
+    with dying_unnoticed(shop, shop.module.linked.s("return", extra="die last")) as run:
+        pass
+    assert ending(shop, run) == ("succeeded", 1, "SUCCESS")
+
+
+@pytest.mark.parametrize("task", ["act", "linked"])
+def test_the_store_refuses_the_second_run_if_the_temporary_folder_is_gone(shop, task):
+    with dying_unnoticed(shop, shop.call("die", "return", task=task)) as job:
+        for folder in (shop.dir / "tmp").iterdir():
+            shutil.rmtree(folder, ignore_errors=True)
+    assert ending(shop, job)[:2] == ("lost", 1)
+
+
+@pytest.mark.skipif(celery.VERSION < (5, 7), reason="It always forks")
+def test_spawned_processes_are_no_different():
+    with new_result_backend() as backend:
+        settings = QUICK | backend | {"worker_pool_start_method": "spawn"}
+        with new_shop(settings=settings, source=in_nodes(DAWDLING)) as shop:
+            with dying_unnoticed(shop, shop.call("die", "return", task="linked")) as run:
+                pass
+            assert ending(shop, run) == ("lost", 1, "FAILURE")
