@@ -11,13 +11,14 @@ from uuid import UUID
 
 from celery import Task
 
-from beatstore.db.adapters import django_connections
+from beatstore.db.adapters import django_connections, sqlalchemy_connections
 from celery_chains.broker import replies
 from celery_chains.core import timeouts
 
 T = TypeVar("T")
 
 _SCALARS = (bytes, datetime.date, datetime.datetime, datetime.time, datetime.timedelta, Decimal, UUID)
+_SQLALCHEMY = "celery.backends.database"
 _TO_CONNECT = 5.0  # seconds at most
 
 
@@ -34,7 +35,7 @@ def needs_another_thread(backend: Any, value: Any) -> bool:
     kind = type(backend).__module__
     if timeouts.is_green() or not kind.startswith("celery.backends."):
         return False
-    may_wait_in_c = kind == "celery.backends.database"
+    may_wait_in_c = kind == _SQLALCHEMY
     return (may_wait_in_c or not timeouts.has_alarm()) and _is_plain(value)
 
 
@@ -53,9 +54,22 @@ def _as_scalar(value: object) -> None:
 
 
 def cutting_off(owner: Any, work: Callable[[], T], timeout: float) -> T:
-    """Run `work`. A wait of django-celery-results ends in any thread or driver, as its connection is cut."""
-    if not any(kind.__module__.startswith("django_celery_results.") for kind in type(owner.backend).__mro__):
+    """Run `work`. A wait of a SQL backend ends in any thread or greenlet, as its connection is cut."""
+    modules = [kind.__module__ for kind in type(owner.backend).__mro__]
+    if _SQLALCHEMY in modules:
+        return _cutting_off_sqlalchemy(work, timeout)
+    if any(module.startswith("django_celery_results.") for module in modules):
+        return _cutting_off_django(work, timeout)
+    return work()
+
+
+def _cutting_off_sqlalchemy(work: Callable[[], T], timeout: float) -> T:
+    connections = sqlalchemy_connections.Connections(timeout, _TO_CONNECT)
+    with timeouts.watchdog(timeout, connections.cut), connections.watched():
         return work()
+
+
+def _cutting_off_django(work: Callable[[], T], timeout: float) -> T:
     connections, began = django_connections.of_thread(), time.monotonic()
     try:
         with (

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import redis
+import sqlalchemy
 from celery import chain, group, uuid
 
 from tests.support.relay import Relay
@@ -187,8 +188,29 @@ def test_nodes_start_without_a_sql_backend_and_go_on_while_its_driver_waits_in_c
         assert results(shop, first, *others) == ["'done'"] * 3
 
 
+def test_a_driver_that_blocks_greenlets_does_not_stop_the_worker_whether_it_is_connected_or_not(postgres):
+    url = postgres.url.replace("psycopg", "psycopg2")
+    with new_shop("sqlite", "redis", QUICK | {"result_backend": f"db+{url}"}, in_nodes(HASTY)) as shop:
+        worker, engine = shop.open(pool="gevent"), sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
+
+        def run_two():
+            jobs = [shop.chains.enqueue(shop.call("return")) for _ in range(2)]
+            second = jobs[0].then(shop.call("return"))
+            assert [job.wait(TIMEOUT).outcome for job in (*jobs, second)] == ["succeeded"] * 3
+            return jobs
+
+        assert results(shop, shop.chains.enqueue(shop.call("return"))) == ["'done'"]
+        with engine.begin() as connection:
+            connection.exec_driver_sql("LOCK celery_taskmeta")
+            jobs = run_two()
+        wait_until(lambda: worker.logs().count(SILENT) == worker.logs().count("answers again"))
+        with frozen_for_now(postgres):
+            jobs += run_two()
+        assert results(shop, *jobs) == ["'done'"] * 4
+
+
 def test_an_outcome_is_recorded_and_followed_while_a_driver_holds_up_every_greenlet(postgres):
-    backend = {"result_backend": f"db+{postgres.url.replace('psycopg', 'psycopg2')}"}
+    backend = {"result_backend": f"db+{postgres.url.replace('psycopg', 'psycopg2')}?connect_timeout=1000"}
     with new_shop("mariadb", "redis", QUICK | backend, in_nodes(HASTY)) as shop:
         worker = shop.open(pool="gevent")
         job = shop.started("hold")
