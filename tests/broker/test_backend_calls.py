@@ -2,6 +2,7 @@
 
 import contextvars
 import signal
+import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,11 @@ import pytest
 from celery import Celery
 from celery.backends.cache import CacheBackend
 
-from celery_chains.broker import backend_calls
+from celery_chains.broker import backend_calls, backend_kinds
 from celery_chains.broker.backend_calls import Silent, call, call_for_task
 from celery_chains.core import timeouts
-from tests.support.servers import Redis
+from tests.support.relay import Relay
+from tests.support.servers import HOST, Redis
 from tests.support.waiting import TIMEOUT, wait_until
 
 call_aside = partial(backend_calls.call_aside, timeout=0.3)
@@ -158,3 +160,12 @@ def test_a_watchdog_whose_thread_starts_after_the_block_does_nothing(monkeypatch
         wait_until(lambda: late)
     late[0]()
     assert called == []
+
+
+def test_a_sql_backend_does_not_connect_again_once_its_time_is_up():
+    with Relay("postgresql+psycopg2://nobody@127.0.0.1/none") as relay, socket.create_server((HOST, 0)) as mute:
+        relay.target = mute.getsockname()
+        backend_calls.connect_late(app := Celery("shop", backend=f"db+{relay.url}", set_as_current=False))
+        with pytest.raises(TimeoutError):
+            backend_kinds.cutting_off(app, asking(app), 1)
+        assert relay.accepted == 1

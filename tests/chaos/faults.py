@@ -118,10 +118,13 @@ class Faults(StoreFaults, SiteFaults):
         whole = [node for node in nodes if node.alive and node not in self._healing and node.has_started()]
         return self.random.choice(whole) if whole else None
 
-    def _pick_pool_process(self):
+    def _pick_pool(self):
         worker = self._pick(self.cluster.workers)
         pool = [child for child in worker.children() if child not in self._healing] if worker else []
-        return self.random.choice(pool) if pool else None
+        return self.random.sample(pool, len(pool))
+
+    def _pick_pool_process(self):
+        return next(iter(self._pick_pool()), None)
 
     def _kill(self, node):
         if node:
@@ -137,10 +140,11 @@ class Faults(StoreFaults, SiteFaults):
         return self._kill(self._pick(self.cluster.workers))
 
     def _kill_pool_process(self):
-        if child := self._pick_pool_process():
+        pool = self._pick_pool()[: self.random.randint(1, 2)]
+        for child in pool:
             self.cluster.journal.note(event="killed", process=child.pid)
-            _each([child], psutil.Process.kill)
-        return child and child.pid
+        _each(pool, psutil.Process.kill)
+        return " ".join(str(child.pid) for child in pool) or None
 
     def _stop(self, node, number):
         def start_again():

@@ -73,3 +73,14 @@ def test_a_debounced_job_says_when_it_starts_or_which_job_it_follows(shop, cli):
     sim.advance(20)
     said = why(cli, chains.enqueue(shop.ok, unique="k", debounce=30).id)
     assert "debounced, and is awaiting the end of the job before it, slow" in said and "has been running" in said
+
+
+@on_sqlite
+def test_doctor_names_every_queue_in_which_a_firing_waits_for_no_worker(shop, cli):
+    sim, chains = shop.start()
+    for queue in ("celery", "east", "west"):
+        chains.enqueue(shop.ok.s().set(queue=queue))
+    sim._poller.step()
+    sim._beat.mark_sent()
+    join(shop, "worker")
+    assert problems(cli, "--only", "queues") == {"queues": "No live worker serves the queue east, west."}

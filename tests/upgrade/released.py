@@ -33,11 +33,13 @@ def fill():
         "delegated": chains.enqueue(app.signature("shop.hand_on", [later])),
         "running": chains.enqueue(act.s("hold", "return"), exclusive="books", recover=True),
         "spooled": chains.enqueue(act.s("hold")),
+        "in_no_queue": chains.enqueue(act.s("return").set(exchange="unbound", routing_key="unbound")),
     }
     jobs["parked"], jobs["awaiting"] = jobs["lost"].then(add.s(1, 1)), jobs["held"].then(child)
     batch = chains.batch([add.s(1, 1), add.s(2, 2).set(queue=later)])
     jobs["after_batch"] = batch.then(app.signature("shop.total"), pass_result=True)
     states = {"retrying": "pending", "delegated": "delegated", "running": "running", "spooled": "running"}
+    states["in_no_queue"] = "sent"
     journal.wait_for(event="ran", id=jobs["retrying"].id)
     wait_until(lambda: all(state_of(jobs[name]) == state for name, state in states.items()))
     wait_until(lambda: state_of(batch.jobs[1]) == "sent" and batch.progress().succeeded == 1)

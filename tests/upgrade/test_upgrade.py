@@ -109,9 +109,14 @@ def test_work_in_every_state_is_finished_after_the_upgrade(store, released):
         assert chains.fire_now(jobs["delayed"])
         assert chains.reset(jobs["parked"])
         assert shop.firing(jobs["retrying"]).attempt == 2
-        assert jobs["retrying"].cancel()
+        wait_until(lambda: shop.firing(jobs["in_no_queue"]).resends)
+        assert jobs["retrying"].cancel() and jobs["in_no_queue"].cancel()
         records = {name: job.wait(TIMEOUT) for name, job in jobs.items()}
-        outcomes = dict.fromkeys(jobs, "succeeded") | {"lost": "lost", "retrying": "cancelled"}
+        outcomes = dict.fromkeys(jobs, "succeeded") | {
+            "lost": "lost",
+            "retrying": "cancelled",
+            "in_no_queue": "cancelled",
+        }
         assert {name: record.outcome for name, record in records.items()} == outcomes
         results = [records[name].result for name in ("finished", "spooled", "delegated", "after_batch")]
         assert (results, records["running"].attempts) == (["done", "kept", 7, 6], 2)

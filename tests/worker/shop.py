@@ -113,6 +113,7 @@ ACTS = {
     "replace_by_failing_chord": lambda task: task.replace(celery.chord([add.s(1, 2), act.si("raise")], total.s())),
     "replace_by_dying_chain": lambda task: task.replace(act.si("die") | add.si(1, 2)),
     "replace_by_celerys_dying_chain": lambda task: task.replace(celerys_own("die")),
+    "replace_by_celerys_holding_chain": lambda task: task.replace(celerys_own("hold", queue=queue_of(task))),
     "replace_by_exiting_chain": lambda task: task.replace(celerys_own("exit")),
     "replace_by_cancelled_chain": lambda task: task.replace(celerys_own("cancel_coroutine")),
     "replace_by_retrying_chain": lambda task: task.replace(act.si("retry", "return") | act.si("retry", "return")),
@@ -232,9 +233,13 @@ def act_in_hook(sender, **_):
         ACTS[act](sender)
 
 
-def celerys_own(*first):
+def celerys_own(*first, **options):
     """A chain that the store cannot keep, since a step has an id of its own."""
-    return act.si(*first).set(task_id=celery.uuid()) | add.si(1, 2)
+    return act.si(*first).set(task_id=celery.uuid(), **options) | add.si(1, 2)
+
+
+def queue_of(task):
+    return task.request.delivery_info["routing_key"]
 
 
 def inner_calls():

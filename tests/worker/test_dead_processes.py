@@ -1,4 +1,4 @@
-"""Celery's pool hands a job to another process if the first one dies before the worker has read that it accepted it."""
+"""Jobs that a pool process has begun before its worker has read that it accepted them."""
 
 import shutil
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.brokers import new_result_backend
+from tests.support.relay import Relay
 from tests.support.waiting import TIMEOUT, wait_until
 from tests.worker.support import QUICK, in_nodes, new_shop
 
@@ -22,6 +23,9 @@ def dawdle(task_id, kwargs, **_):
 def die_after_the_report(kwargs, **_):
     if kwargs.get("extra") == "die last":
         ACTS["die"](None)
+
+ACTS["fill_a_file"] = lambda task: "x" * 100_000  # of fallbacks, which may then be deleted
+ACTS["hold_and_fill_a_file"] = lambda task: hold(task) and ACTS["fill_a_file"](task)
 """
 
 
@@ -34,7 +38,10 @@ def shop():
 
 @contextmanager
 def dying_unnoticed(shop, call):
-    """The call has run and killed its process. During the block, the main loop is busy with the death of another."""
+    """The call has run and killed its process. After the block, Celery's pool gives it to another.
+
+    Until then the main loop is busy with an earlier death.
+    """
     (temporary := shop.dir / "tmp").mkdir(exist_ok=True)
     queue = shop.broker.queue(f"own{len(shop.processes)}")
     worker = shop.worker(concurrency=2, queues=queue, env={"TMPDIR": str(temporary)})
@@ -72,7 +79,7 @@ def test_a_firing_is_lost_and_celery_hears_of_the_death(shop):
 
 
 def test_a_success_stands_although_its_worker_notices_the_death_before_celery(shop):
-    with dying_unnoticed(shop, shop.module.act.s("return", extra="hook:die")) as job:
+    with dying_unnoticed(shop, shop.module.act.s("fill_a_file", extra="hook:die")) as job:
         job.wait(TIMEOUT)
     assert ending(shop, job) == ("succeeded", 1, "SUCCESS")
 
@@ -89,6 +96,28 @@ def test_the_store_refuses_the_second_run_if_the_temporary_folder_is_gone(shop, 
         for folder in (shop.dir / "tmp").iterdir():
             shutil.rmtree(folder, ignore_errors=True)
     assert ending(shop, job)[:2] == ("lost", 1)
+
+
+def test_a_request_that_celery_forgets_as_it_reconnects_is_not_lost_while_it_runs_or_after(shop):
+    queue = shop.broker.queue("forgotten")
+    with Relay(shop.broker.url) as relay:
+        worker = shop.worker(concurrency=1, queues=queue, env={"CELERY_BROKER_URL": relay.url})
+        shop.chains.enqueue(shop.call("return", queue=queue)).wait(TIMEOUT)
+        worker.wait_for_log("succeeded in")
+        [process] = worker.children()
+        process.suspend()
+        job = shop.chains.enqueue(shop.module.act.s("hold_and_fill_a_file", extra="hook:die").set(queue=queue))
+        worker.wait_for_log(f"[{job.id}] received")
+        assert shop.app.control.ping([worker.name], timeout=TIMEOUT)
+        relay.cut()
+        wait_until(lambda: worker.logs().count("Connected to") == 2)
+        process.resume()
+        shop.journal.wait_for(event="ran", id=job.id)
+        shop.outlast(worker, 2)
+        shop.release(job)
+        job.wait(TIMEOUT)
+        assert ending(shop, job) == ("succeeded", 1, "SUCCESS")
+        worker.kill()
 
 
 @pytest.mark.skipif(celery.VERSION < (5, 7), reason="It always forks")

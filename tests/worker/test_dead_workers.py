@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.waiting import TIMEOUT
+from tests.support.waiting import TIMEOUT, wait_until
 from tests.worker.support import MORTAL, new_shop
 
 
@@ -19,7 +19,7 @@ def shop():
 @pytest.fixture
 def victim(shop, request):
     queue = shop.broker.queue(request.node.name[-40:])
-    worker = shop.worker(concurrency=5, queues=queue).wait_ready()
+    worker = shop.worker(concurrency=6, queues=queue).wait_ready()
     worker.here = {"queue": queue}
     worker.hand_over = lambda: shop.app.control.add_consumer(queue, destination=[shop.first_worker.name])
     yield worker
@@ -35,12 +35,15 @@ def test_a_killed_worker(shop, victim):
     shop.journal.wait_for(event="ran", id=plain.id)
     unretried = shop.call("hold", task="linked_retried", **victim.here).delay()  # no process is left to retry it
     shop.journal.wait_for(event="ran", id=unretried.id)
+    delegated = shop.started("replace_by_celerys_holding_chain", options=victim.here)
+    wait_until(lambda: shop.read(lambda tx: tx.value("SELECT COUNT(delegated) FROM {nodes}")))
     prefetched = shop.enqueue("return", options=victim.here)
     victim.wait_for_log(f"[{prefetched.id}] received")
     victim.kill()
     victim.hand_over()
 
     assert f"{victim.name} fell silent" in shop.ended(lost, "lost").reason
+    assert f"A step of its replacement was on the worker {victim.name}" in shop.ended(delegated, "lost").reason
     assert on_failure.wait(TIMEOUT).outcome == "succeeded"
     assert shop.chains.get(on_success).state == "error"
     assert [shop.ended(job, "succeeded").attempts for job in (recovered, late, prefetched)] == [2, 2, 1]

@@ -6,7 +6,7 @@ from celery_chains import Every, Trigger
 from tests.support.relay import Relay
 from tests.support.servers import Postgres
 from tests.support.waiting import TIMEOUT, wait_until
-from tests.worker.support import MORTAL, QUICK, SHOP, new_shop
+from tests.worker.support import MORTAL, QUICK, SHOP, in_nodes, new_shop
 
 NO_RESENDS = {"chains_lost_after": 15, "chains_resend_after": 3600}
 END_SESSIONS = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND "
@@ -50,6 +50,26 @@ def test_work_resumes_after_a_proxy_has_gone_silent_on_its_open_connections(serv
         later = shop.enqueue("return")
         for job in (running, later):
             assert shop.ended(job, "succeeded").attempts == 1
+
+
+LOSING_THE_REPLY = """
+from beatstore.engine import claims
+
+def claim(tx, id, *args, usual=claims.claim, cut=set()):
+    claimed = usual(tx, id, *args)
+    if id not in cut:
+        cut.add(id)
+        tx.rows("SELECT pg_terminate_backend(pg_backend_pid())")
+    return claimed
+
+claims.claim = claim
+"""
+
+
+def test_a_task_runs_although_its_connection_broke_after_its_claim_was_committed(server):
+    with new_shop(server, settings=NO_RESENDS, source=in_nodes(LOSING_THE_REPLY)) as shop:
+        shop.open(concurrency=1)
+        assert shop.ended(shop.enqueue("return"), "succeeded").attempts == 1
 
 
 def test_a_worker_that_can_get_no_connection_is_not_declared_dead(server):
