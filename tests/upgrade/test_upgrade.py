@@ -19,6 +19,7 @@ from beatstore.db.database import Database
 from beatstore.engine import completions
 from beatstore.engine.history import Ending
 from celery_chains import Key, SchemaMismatch
+from celery_chains.testing import Simulation
 from tests.db.test_schema import described
 from tests.support.brokers import new_broker, new_result_backend
 from tests.support.needs import ROOT
@@ -26,6 +27,7 @@ from tests.support.project import Project
 from tests.support.simulated import at
 from tests.support.stores import new_store
 from tests.support.waiting import TIMEOUT, wait_until
+from tests.upgrade import families
 from tests.worker.support import MORTAL, SHOP, Shop
 
 RELEASE = "bf82c5b"
@@ -230,6 +232,30 @@ def test_an_interrupted_migration_can_be_run_again_and_its_schedules_carry_on(sh
     assert [run.context.scheduled_at for run in shop.of("slow")] == [at(480)]
     assert [run.args for run in shop.of("ok") if run.args] == [("in line",)]
     assert shop.outcomes(trigger="busy") == ["succeeded"] * 2
+
+
+def runs_now_and_in_the_end(sim):
+    def runs():
+        return [(run.scheduled_at, run.outcome, run.finished_at, run.progress()) for run in sim.chains.runs()]
+
+    now = runs()
+    for parked in list(sim.chains.triggers(state="error")):
+        sim.chains.reset(parked.key)
+    sim.advance(7200)
+    return now, runs()
+
+
+def test_work_is_in_the_runs_that_this_release_would_have_put_it_in(store, released):
+    script = [sys.executable, families.__file__, store.url, store.prefix]
+    subprocess.run(script, env=os.environ | {"PYTHONPATH": str(released)}, check=True)
+    Database(store.url, store.prefix).migrate()
+    with Simulation(app := families.new_app(), families.START) as sim:
+        families.fill(sim, app)
+        since, expected = sim.now, runs_now_and_in_the_end(sim)
+    with Simulation(families.new_app(), since, store_url=store.url, table_prefix=store.prefix) as sim:
+        now, in_the_end = runs_now_and_in_the_end(sim)
+    assert now == expected[0]
+    assert in_the_end == expected[1]
 
 
 def test_a_store_names_the_oldest_release_that_may_use_it(shop, store):

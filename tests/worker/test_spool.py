@@ -1,4 +1,4 @@
-"""The files in which pool processes leave word for their worker."""
+"""What a worker keeps of its attempts outside the store: markers, fallbacks and reports."""
 
 import multiprocessing
 import time
@@ -10,6 +10,7 @@ from beatstore.engine.history import Ending
 from beatstore.model import Outcome
 from celery_chains.worker.fallbacks import FULL, Fallbacks
 from celery_chains.worker.markers import Markers
+from celery_chains.worker.spool import MOST_REMEMBERED, MainSpool
 from tests.support.waiting import TIMEOUT
 
 
@@ -93,3 +94,10 @@ def test_a_process_leaves_fallbacks_in_a_new_file_once_the_old_one_is_deleted(tm
     next(tmp_path.iterdir()).unlink()
     fallbacks.leave(report("after"))
     assert fallbacks.last("after") == report("after")
+
+
+def test_a_worker_remembers_only_its_newest_reports(tmp_path):
+    spool, third = MainSpool(tmp_path), "x" * (MOST_REMEMBERED // 3)
+    for token in "abcd":
+        spool.keep(report(token, third), recorded=True)
+    assert [each.token for each in spool.recorded_since(0)] == ["c", "d"]

@@ -1,0 +1,72 @@
+"""Run by the released code and by ours: it leaves families of jobs at every point of their way."""
+
+import sys
+from datetime import UTC, datetime
+
+from celery import Celery
+
+from celery_chains import Every, Trigger, current
+from celery_chains.testing import Simulation
+
+START = datetime(2030, 1, 7, 12, tzinfo=UTC)
+
+
+def succeed(*_):
+    pass
+
+
+def fail():
+    raise OSError
+
+
+def spoil_payload():
+    current().payload["odd"] = object()
+
+
+def new_app():
+    app = Celery("shop", broker="memory://", set_as_current=False)
+    app.task(name="bad", shared=False)(fail)
+    app.task(name="odd", shared=False)(spoil_payload)
+    for name in ("ok", "doomed", "linked"):
+        app.task(name=name, shared=False)(succeed)
+    return app
+
+
+def fill(sim, app):
+    chains, (ok, bad, odd, doomed, linked) = sim.chains, map(app.signature, ("ok", "bad", "odd", "doomed", "linked"))
+    chains.add_link("linked", "ok")
+    sim.lose_next("doomed"), sim.lose_next("doomed")
+
+    def nightly():
+        chains.schedule(Trigger("nightly", ok, schedule=Every(86_400), start_at=sim.now))
+        chains.enqueue(ok, after="nightly", delay=3600)
+        sim.advance(1)
+        chains.enqueue(ok, after="nightly").then(ok)
+
+    def recurring_continuation():
+        chains.schedule(Trigger("later", linked, schedule=Every(86_400), after=chains.enqueue(ok).then(ok)))
+
+    for family in (
+        lambda: chains.enqueue(ok),
+        lambda: chains.enqueue(ok).then(bad).then(ok),
+        lambda: chains.enqueue(ok).then(linked),
+        lambda: chains.enqueue(ok).then(ok, delay=3600).then(ok).then(bad),
+        lambda: chains.enqueue(ok, delay=3600).then(ok).then(ok).then(ok),
+        lambda: chains.enqueue(doomed).then(ok).then(ok),
+        lambda: chains.enqueue(odd).then(ok),
+        lambda: chains.batch([ok, ok]).then(ok).then(bad),
+        lambda: chains.batch([ok, bad]).then(ok).then(ok, on="always"),
+        lambda: chains.batch([ok, linked]).jobs[0].then(ok, delay=3600).then(ok),
+        lambda: chains.batch([ok]).then(ok, delay=3600).then(ok),
+        lambda: chains.batch([ok, ok.clone().set(countdown=3600)]).then(ok).then(ok),
+        lambda: chains.enqueue(ok).then(doomed).then(ok).then(ok),
+        recurring_continuation,
+        nightly,
+    ):
+        family()
+        sim.advance(1)
+
+
+if __name__ == "__main__":
+    with Simulation(app := new_app(), START, store_url=sys.argv[1], table_prefix=sys.argv[2]) as sim:
+        fill(sim, app)
