@@ -54,9 +54,12 @@ def _as_text(data: str | bytes) -> str:
 
 def pack_result(backend: Any, value: Any, as_json: str | None) -> str | None:
     """A result as the backend would store it, or None if its JSON will do. `as_json` is None if it has none."""
-    if as_json and (backend.serializer == "json" or _is_unchanged(as_json, value)):
-        return None
-    return _as_text(backend.encode(backend.prepare_value(value)))
+    return None if is_enough(as_json, backend, value) else _as_text(backend.encode(backend.prepare_value(value)))
+
+
+def is_enough(as_json: str | None, backend: Any, value: Any) -> bool:
+    """Whether the backend could be given this result from its JSON."""
+    return bool(as_json and (backend.serializer == "json" or _is_unchanged(as_json, value)))
 
 
 def unpack_result(backend: Any, text: str) -> Any:

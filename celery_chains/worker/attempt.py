@@ -23,7 +23,7 @@ from beatstore.model.rows import NO_PAYLOAD, FiringRow
 from beatstore.model.text import as_reason, error_text
 from celery_chains.broker import call_context, final_states, result_backend
 from celery_chains.broker.header import ERRBACK, FiringHeader
-from celery_chains.core import codec, endings, timeouts
+from celery_chains.core import codec, endings, packing, timeouts
 from celery_chains.core.context import Context
 from celery_chains.core.events import log, only_logging
 from celery_chains.node.dispatcher import Dispatcher
@@ -72,7 +72,7 @@ class Attempt:
         self._began = self._asked_at = time.monotonic()
         time_limit = (request.get("timelimit") or [None])[0] or task.time_limit or delivery.worker_info.time_limit
         self.time_limit_at = self._began + (time_limit or math.inf)
-        self.writes = AttemptWrites(task, self.id, self, hears_marks=self.reporter.is_in_pool_process)
+        self.writes = AttemptWrites(task, self.id, self, hears_marks=spool.slot is not None)
 
     @property
     def is_tracked(self) -> bool:
@@ -289,8 +289,13 @@ class Attempt:
         """Whether it is the success that follows `retry(throw=False)`. Celery would never store over that."""
         return state == states.SUCCESS and self.next_attempt.kind == ReportKind.RETRY
 
+    def needs_no_backend(self, value: Any) -> bool:
+        ending = self._ending_of(states.SUCCESS, value)
+        is_kept = value is None or packing.is_enough(ending.result, self.task.backend, value)
+        return is_kept and not self.request.get("chord")
+
     def on_marked(self, state: str, value: Any, traceback: str | None) -> None:
-        if self.reporter.is_in_pool_process and self.is_tracked and not self._reported:
+        if self.spool.slot and self.is_tracked and not self._reported:
             self.context._traceback = traceback
             with only_logging(f"The ending of {self.reporter.name} could not be noted"):
                 self.reporter.leave_fallback(self._report_on(state, value))

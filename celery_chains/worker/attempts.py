@@ -23,12 +23,20 @@ from celery_chains.core.events import log
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
 from celery_chains.worker import rerunning
-from celery_chains.worker.markers import Markers, process_exists
 from celery_chains.worker.spool import MainSpool
 
 #: Seconds that a terminated task has to end by itself, before its process is killed.
 KILL_AFTER = 10.0
 _SLACK = 1.0  # seconds by which the clocks of a primary and its standby may differ
+
+
+def _exists(pid: int) -> bool:
+    try:
+        if os.name == "posix":  # elsewhere this is a real signal, and Celery's own word of a death has to do
+            os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 class Attempts:
@@ -37,14 +45,15 @@ class Attempts:
     def __init__(self, dispatcher: Dispatcher, node: NodeRow, worker: Any) -> None:
         self.dispatcher, self.node, self.worker = dispatcher, node, worker
         self.spool = MainSpool.create(dispatcher.runtime.database)
-        self.markers = Markers(self.spool.folder, in_main_process=True)
+        self.slots = self.spool.slots
         #: The requests that Celery still has and that have a delivery, or may need one while they wait.
         self._requests: weakref.WeakSet[Any] = weakref.WeakSet()
         self._busy = False
         self._unsure_since = math.inf
         self._blocked = Blocked()
         self._unrecordable: set[str] = set()
-        # The tokens that were missing, running and asked to be terminated at the last look.
+        # The tokens that were claimed, missing, running and asked to be terminated at the last look.
+        self._claimed: set[str] = set()
         self._missing: set[str] = set()
         self._running: set[str] = set()
         self._terminated: set[str] = set()
@@ -68,10 +77,10 @@ class Attempts:
         """By token, the live pool processes that have accepted a request and not returned its result."""
         found = self.requests() if workers.has_processes(self.worker.pool) else ()
         accepted = (each for each in found if each.delivery and each.worker_pid and not each.left_pool)
-        return {each.delivery.token: each.worker_pid for each in accepted if process_exists(each.worker_pid)}
+        return {each.delivery.token: each.worker_pid for each in accepted if _exists(each.worker_pid)}
 
     def _alive(self) -> set[str]:
-        return self.markers.held() | self._in_pool().keys()
+        return self.slots.held() | self._in_pool().keys()
 
     def record_waiting(self, limit: int) -> bool:
         """Record the reports that wait in the spool. Returns whether there are more than `limit`."""
@@ -135,20 +144,18 @@ class Attempts:
                 self._restore(since)
             if busy or since < math.inf:
                 busy = any(request.delivery for request in self.requests()) | self._end_missing()
-                self.markers.tidy(self._tokens_of_requests)
-                self.spool.fallbacks.tidy(lambda: self._tokens_of_requests() | self._tokens_of_claims())
         except BaseException:
             busy, self._unsure_since = True, min(since, self._unsure_since)
             raise
         finally:
             self._busy |= busy
 
-    def _tokens_of_requests(self) -> set[str]:
-        """Until Celery lets a request go, its pool may give it to another process, or strike at its time limit."""
-        return {request.delivery.token for request in self.requests() if request.delivery}
-
-    def _tokens_of_claims(self) -> set[str]:
-        return {death.token for death, _ in self.dispatcher.read(lambda tx: recovery.running_on(tx, self.node.id, ""))}
+    def unsettled(self) -> set[str]:
+        """The tokens that Celery or the store may yet ask about."""
+        with contextlib.suppress(StoreUnavailable):
+            claimed = self.dispatcher.read(lambda tx: recovery.running_on(tx, self.node.id, ""))
+            self._claimed = {death.token for death, _ in claimed}
+        return self._claimed | {request.delivery.token for request in self.requests() if request.delivery}
 
     def _restore(self, since: float) -> None:
         """Tell the store again of the claims and the outcomes that it has lost."""
@@ -172,14 +179,14 @@ class Attempts:
         why = f"Its {'worker' if last_time else 'process on'} {self.node.name} ended without a word from it."
         claimed = self.dispatcher.read(lambda tx: recovery.running_on(tx, self.node.id, why))
         # In this order: an attempt is alive from before its claim until its report is recorded or spooled.
-        alive = self.markers.held() if last_time else self._alive() | self._retries_undecided()
+        alive = self.slots.held() if last_time else self._alive() | self._retries_undecided()
         missing = {death.token for death, _ in claimed} - alive - {report.token for report in self.spool.waiting()}
         for death, asked in claimed:
             if death.token in missing and (last_time or death.token in self._missing):
                 self._record(self.spool.recorded(death.token) or self.spool.last_report(death.token) or death)
             elif asked == Cancel.TERMINATE and death.token not in self._terminated and not last_time:
                 self._terminate(death.id)
-        self._missing = missing
+        self._claimed, self._missing = {death.token for death, _ in claimed}, missing
         self._terminated = {death.token for death, asked in claimed if asked == Cancel.TERMINATE}
         return bool(claimed)
 

@@ -40,7 +40,6 @@ class Writes:
 
     #: Whether the backend lacks the last of them.
     missed = False
-    hears_marks = False
 
     def __init__(self, task: Any, id: str, is_void: Callable[[str], bool]) -> None:
         self.task, self.id, self._is_void = task, id, is_void
@@ -48,18 +47,17 @@ class Writes:
     @contextlib.contextmanager
     def taken_over(self) -> Iterator[None]:
         with contextlib.suppress(Exception):  # a backend that cannot be built is for Celery to report
-            backend = self.task.backend
-            if self.hears_marks:
-                apps.intercept(backend, "mark_as_done", _on_done)
-                apps.intercept(backend, "mark_as_failure", _on_failure)
-            if not isinstance(backend, DisabledBackend):
-                apps.intercept(backend, "store_result", _on_store)
-                apps.skip_result_subscription(backend, _is_celerys_own_call)  # nobody waits for its callbacks
+            self._intercept(self.task.backend)
         outer = _current.set(self)
         try:
             yield
         finally:
             _current.reset(outer)
+
+    def _intercept(self, backend: Any) -> None:
+        if not isinstance(backend, DisabledBackend):
+            apps.intercept(backend, "store_result", _on_store)
+            apps.skip_result_subscription(backend, _is_celerys_own_call)  # nobody waits for its callbacks
 
     def write(self, write: Write) -> None:
         try:
@@ -79,17 +77,17 @@ class Writes:
     def _try(self, write: Write) -> object:
         return write.run() if write.is_needed else backend_calls.call_aside(self.task, write.run, MAIN_TIMEOUT)
 
-    def on_marked(self, state: str, value: Any, traceback: str | None = None) -> None:
-        """Called once Celery has marked the task as done or failed, whether or not it keeps results."""
-
 
 class Writer(Protocol):
     """The attempt whose writes these are."""
 
     def is_void(self, state: str) -> bool: ...
 
+    def needs_no_backend(self, value: Any) -> bool:
+        """Whether the store could make up for all that Celery tells the backend of this result."""
+
     def on_marked(self, state: str, value: Any, traceback: str | None) -> None:
-        """Celery is done with the backend and the callbacks, and goes on to the task's hooks."""
+        """Celery has done all that the store could not make up for, and has yet to call the task's hooks."""
 
     def on_stuck_write(self, write: Write) -> None:
         """Called in another thread, for a last state whose write cannot be broken off."""
@@ -103,7 +101,13 @@ class AttemptWrites(Writes):
 
     def __init__(self, task: Any, id: str, attempt: Writer, hears_marks: bool) -> None:
         super().__init__(task, id, attempt.is_void)
-        self._attempt, self.hears_marks = attempt, hears_marks
+        self._attempt, self._hears_marks = attempt, hears_marks
+
+    def _intercept(self, backend: Any) -> None:
+        if self._hears_marks:
+            apps.intercept(backend, "mark_as_done", _on_done)
+            apps.intercept(backend, "mark_as_failure", _on_failure)
+        super()._intercept(backend)
 
     def _try(self, write: Write) -> object:
         left = False
@@ -129,8 +133,14 @@ class AttemptWrites(Writes):
             if write.state != states.STARTED:
                 self._attempt.on_stuck_write(write)
 
-    def on_marked(self, state: str, value: Any, traceback: str | None = None) -> None:
-        self._attempt.on_marked(state, value, traceback)
+    def mark(self, run: Callable[[], object], state: str, value: Any, traceback: str | None = None) -> None:
+        """Have Celery mark the task as done or failed, which it does whether or not it keeps results."""
+        if state == states.SUCCESS and self._attempt.needs_no_backend(value):
+            self._attempt.on_marked(state, value, None)  # first, or the backend could have a success that is `lost`
+            run()
+        else:
+            run()
+            self._attempt.on_marked(state, value, traceback)
 
     def add_to(self, ending: Ending, value: Any) -> None:
         """Have the store tell the backend of the ending, if it was missed. `value` is what the task returned."""
@@ -163,9 +173,11 @@ def _on_store(usual: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def _on_marked(state: str, usual: Callable[..., Any], *args: Any, **options: Any) -> None:
-    usual(*args, **options)
-    if (writes := _current.get()) and args[:1] == (writes.id,) and _is_celerys_own_call():
-        writes.on_marked(state, *args[1 : 3 if state == states.FAILURE else 2])
+    run, writes = partial(usual, *args, **options), _current.get()
+    if isinstance(writes, AttemptWrites) and args[:1] == (writes.id,) and _is_celerys_own_call():
+        writes.mark(run, state, *args[1 : 3 if state == states.FAILURE else 2])
+    else:
+        run()
 
 
 _on_done, _on_failure = partial(_on_marked, states.SUCCESS), partial(_on_marked, states.FAILURE)

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import time
 from functools import partial
 
@@ -32,14 +31,13 @@ class Reporter:
     def __init__(self, dispatcher: Dispatcher, spool: Spool, delivery: Delivery, task: str, id: str) -> None:
         self.dispatcher, self.spool, self.delivery, self.id = dispatcher, spool, delivery, id
         self.name = f"{task}[{id}]"
-        self.is_in_pool_process = delivery.worker_info.pid != os.getpid()
         self._committed: list[Tx] = []
 
     def leave_fallback(self, report: Report) -> None:
         """Have the main process record this if the pool process dies, or is killed at a time limit."""
-        if self.is_in_pool_process and report.kind in AFTER_RUNNING and report != self._fallback:
+        if self.spool.slot and report.kind in AFTER_RUNNING and report != self._fallback:
             self._fallback = report
-            self.spool.fallbacks.leave(report)
+            self.spool.slot.leave_fallback(report)
 
     def record(self, report: Report) -> None:
         """Commit the report. If the store cannot take it now, leave it to the main process and free the pool slot."""

@@ -84,6 +84,14 @@ def test_a_claim_that_is_repeated_after_its_connection_broke_still_holds(office,
         assert office.run(lambda tx, other=other: claims.claim(tx, job.id, 1, other)) is None
 
 
+def test_a_plain_run_is_adopted_again_only_by_the_process_that_has_tried_before(office):
+    by = claims.Claimant(new_id(), "worker", False)
+    run = claims.PlainRun("task", None, None, 0, False, None, None)
+    tries = (by, by._replace(again=True), by)
+    adopted = [office.run(lambda tx, by=by: claims.adopt(tx, "id", run, by)) for by in tries]
+    assert [each and each.id for each in adopted] == ["id", "id", False]
+
+
 @pytest.mark.parametrize("kind", [ReportKind.REFUSED, ReportKind.NOT_STARTED])
 def test_a_message_that_two_workers_turn_away_is_sent_again_once(office, job, kind):
     [sent] = take(office, job)

@@ -33,7 +33,7 @@ def fill():
         "delegated": chains.enqueue(app.signature("shop.hand_on", [later])),
         "running": chains.enqueue(act.s("hold", "return"), exclusive="books", recover=True),
         "spooled": chains.enqueue(act.s("hold")),
-        "in_no_queue": chains.enqueue(act.s("return").set(exchange="unbound", routing_key="unbound")),
+        "in_no_queue": chains.enqueue(act.s("return").set(exchange="unbound", routing_key="unbound", declare=[])),
     }
     jobs["parked"], jobs["awaiting"] = jobs["lost"].then(add.s(1, 1)), jobs["held"].then(child)
     batch = chains.batch([add.s(1, 1), add.s(2, 2).set(queue=later)])

@@ -55,6 +55,13 @@ def ignore_signals(task):
             return hold(task)
 
 
+def die_at_the_write(task, result, after):
+    """It returns, and its process dies just before or just after the result backend has the result."""
+    backend, store = task.backend, task.backend._store_result
+    backend._store_result = lambda *args, **kwargs: (after and store(*args, **kwargs), ACTS["die"](task))
+    return result
+
+
 def throw(error):
     raise error
 
@@ -93,6 +100,9 @@ ACTS = {
     "bare_retry": lambda task: throw(Retry()),
     "echo": lambda task: task.request.kwargs["extra"],
     "die": lambda task: os.kill(os.getpid(), signal.SIGKILL),
+    "die_before_the_write": lambda task: die_at_the_write(task, "done", after=False),
+    "die_after_the_write": lambda task: die_at_the_write(task, "done", after=True),
+    "die_before_a_large_write": lambda task: die_at_the_write(task, "x" * 2**21, after=False),
     "exit": lambda task: sys.exit(3),
     "cancel_coroutine": lambda task: throw(asyncio.CancelledError()),
     "hold": hold,

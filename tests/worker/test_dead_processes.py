@@ -1,6 +1,5 @@
 """Jobs that a pool process has begun before its worker has read that it accepted them."""
 
-import shutil
 from contextlib import contextmanager
 
 import celery
@@ -24,8 +23,9 @@ def die_after_the_report(kwargs, **_):
     if kwargs.get("extra") == "die last":
         ACTS["die"](None)
 
-ACTS["fill_a_file"] = lambda task: "x" * 100_000  # of fallbacks, which may then be deleted
-ACTS["hold_and_fill_a_file"] = lambda task: hold(task) and ACTS["fill_a_file"](task)
+if "NO_SLOTS" in os.environ:
+    from celery_chains.worker import slots
+    slots._SLOTS = 0
 """
 
 
@@ -37,14 +37,13 @@ def shop():
 
 
 @contextmanager
-def dying_unnoticed(shop, call):
+def dying_unnoticed(shop, call, **env):
     """The call has run and killed its process. After the block, Celery's pool gives it to another.
 
     Until then the main loop is busy with an earlier death.
     """
-    (temporary := shop.dir / "tmp").mkdir(exist_ok=True)
     queue = shop.broker.queue(f"own{len(shop.processes)}")
-    worker = shop.worker(concurrency=2, queues=queue, env={"TMPDIR": str(temporary)})
+    worker = shop.worker(concurrency=2, queues=queue, env=env)
 
     def run(*acts, **kwargs):
         return shop.journal.wait_for(event="ran", id=shop.module.act.apply_async(acts, kwargs, queue=queue).id)[0]
@@ -79,7 +78,7 @@ def test_a_firing_is_lost_and_celery_hears_of_the_death(shop):
 
 
 def test_a_success_stands_although_its_worker_notices_the_death_before_celery(shop):
-    with dying_unnoticed(shop, shop.module.act.s("fill_a_file", extra="hook:die")) as job:
+    with dying_unnoticed(shop, shop.module.act.s("return", extra="hook:die")) as job:
         job.wait(TIMEOUT)
     assert ending(shop, job) == ("succeeded", 1, "SUCCESS")
 
@@ -90,11 +89,9 @@ def test_a_plain_run_that_has_ended_is_not_run_again(shop):
     assert ending(shop, run) == ("succeeded", 1, "SUCCESS")
 
 
-@pytest.mark.parametrize("task", ["act", "linked"])
-def test_the_store_refuses_the_second_run_if_the_temporary_folder_is_gone(shop, task):
-    with dying_unnoticed(shop, shop.call("die", "return", task=task)) as job:
-        for folder in (shop.dir / "tmp").iterdir():
-            shutil.rmtree(folder, ignore_errors=True)
+def test_the_store_refuses_the_second_run_of_processes_that_have_no_slots(shop):
+    with dying_unnoticed(shop, shop.call("die", "return"), NO_SLOTS="1") as job:
+        pass
     assert ending(shop, job)[:2] == ("lost", 1)
 
 
@@ -106,7 +103,7 @@ def test_a_request_that_celery_forgets_as_it_reconnects_is_not_lost_while_it_run
         worker.wait_for_log("succeeded in")
         [process] = worker.children()
         process.suspend()
-        job = shop.chains.enqueue(shop.module.act.s("hold_and_fill_a_file", extra="hook:die").set(queue=queue))
+        job = shop.chains.enqueue(shop.module.act.s("hold", extra="hook:die").set(queue=queue))
         worker.wait_for_log(f"[{job.id}] received")
         assert shop.app.control.ping([worker.name], timeout=TIMEOUT)
         relay.cut()

@@ -120,6 +120,15 @@ def test_a_task_that_has_returned_succeeds_whatever_becomes_of_its_hooks(shop, h
     assert (len(shop.runs(job)), shop.runs(errback), last_events) == (1, [], ["task-succeeded"])
 
 
+@pytest.mark.parametrize(
+    ("act", "runs"), [("die_before_the_write", 1), ("die_after_the_write", 1), ("die_before_a_large_write", 2)]
+)
+def test_a_task_that_dies_as_its_result_is_stored_runs_again_only_if_that_result_is_gone(shop, act, runs):
+    job = shop.enqueue(act, "return", recover=True)
+    shop.ended(job, "succeeded", "SUCCESS")
+    assert (shop.app.AsyncResult(job.id).get(TIMEOUT), len(shop.runs(job))) == ("done", runs)
+
+
 def test_a_task_that_has_raised_keeps_its_error_and_calls_its_errback_once_although_it_dies_in_a_hook(shop):
     errback = shop.call("return").set(immutable=True, task_id=uuid())
     job = shop.chains.enqueue(shop.module.act.s("raise", extra="hook:die").set(link_error=errback), recover=True)

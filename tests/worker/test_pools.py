@@ -1,6 +1,8 @@
 """Every pool, and the main job on each broker."""
 
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -65,19 +67,19 @@ def test_a_delivery_that_waits_in_a_thread_pool_while_celery_rebuilds_its_tracer
         shop.ended(waiting, "succeeded")
 
 
-def test_short_lived_pool_processes_share_sqlite_and_leave_nothing_behind():
+def test_short_lived_pool_processes_share_sqlite_and_free_their_slots():
     with new_shop("sqlite") as shop:
         shop.beat()
-        (temporary := shop.dir / "tmp").mkdir()
-        worker = shop.worker("--max-tasks-per-child=1", env={"TMPDIR": str(temporary)}).wait_ready()
+        worker = shop.worker("--max-tasks-per-child=1").wait_ready()
         jobs = [shop.enqueue("return") for _ in range(6)]
         for job in jobs:
             shop.ended(job, "succeeded")
         assert len({run["pid"] for job in jobs for run in shop.runs(job)}) == 6
         assert shop.read(lambda tx: tx.value("PRAGMA integrity_check")) == "ok"
         assert "unavailable" not in worker.logs()
-        [markers] = temporary.glob("*/markers")
-        wait_until(lambda: list(markers.parent.iterdir()) == [markers] and not any(markers.read_bytes()))
+        [slots] = (path for path in Path(f"/proc/{worker.pid}/fd").iterdir() if "memfd:celery" in str(path.resolve()))
+        with slots.open("rb", buffering=0) as file:
+            wait_until(lambda: not any(os.pread(file.fileno(), 1000, 0)))
 
 
 NIGHT = """

@@ -1,15 +1,16 @@
-"""What a worker keeps of its attempts outside the store: markers, fallbacks and reports."""
+"""What a worker keeps of its attempts outside the store: slots and reports."""
 
 import multiprocessing
 import time
 
+import psutil
 import pytest
 
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.model import Outcome
-from celery_chains.worker.fallbacks import FULL, Fallbacks
-from celery_chains.worker.markers import Markers
+from celery_chains.worker import slots
+from celery_chains.worker.slots import ROOM, Slot, Slots
 from celery_chains.worker.spool import MOST_REMEMBERED, MainSpool
 from tests.support.waiting import TIMEOUT
 
@@ -40,8 +41,17 @@ def report(token, result=None):
     return Report(ReportKind.ENDED, "id", token, 1, Ending(Outcome.SUCCEEDED, result=result))
 
 
-def test_a_token_is_held_while_its_process_runs_it_and_is_never_held_again(tmp_path, in_process):
-    main, pool = Markers(tmp_path, in_main_process=True), Markers(tmp_path, in_main_process=False)
+@pytest.fixture
+def main(tmp_path):
+    return Slots(tmp_path)
+
+
+@pytest.fixture(params=["forked", "spawned"])
+def pool(request, tmp_path, main):
+    return Slot(tmp_path, main if request.param == "forked" else None)
+
+
+def test_a_token_is_held_while_its_process_runs_it_and_is_never_held_again(main, pool, in_process):
     dead, _ = in_process(lambda: pool.hold("dead"))
     in_process(lambda: pool.hold("running"))
     in_process(lambda: (pool.hold("done"), pool.let_go("done")))
@@ -50,50 +60,38 @@ def test_a_token_is_held_while_its_process_runs_it_and_is_never_held_again(tmp_p
     assert [in_process(lambda token=token: pool.hold(token))[1] for token in ("new", "dead", "done")] == [1, 0, 0]
 
 
-def test_the_slot_of_a_dead_process_is_used_again_once_its_token_is_not_wanted(tmp_path, in_process):
-    main, pool = Markers(tmp_path, in_main_process=True), Markers(tmp_path, in_main_process=False)
+def test_the_slot_of_a_dead_process_is_used_again_once_its_token_is_not_wanted(main, pool, in_process, monkeypatch):
+    monkeypatch.setattr(slots, "_SLOTS", 3)
     in_process(lambda: pool.hold("running"))
     for token in ("wanted", "other"):
         kill(in_process(lambda token=token: pool.hold(token))[0])
-    size = (tmp_path / "markers").stat().st_size
+    assert in_process(lambda: pool.hold("with no slot"))[1]
     main.tidy(lambda: {"wanted"})
     assert in_process(lambda: [pool.hold("wanted"), pool.hold("other")])[1] == [False, True]
-    assert (main.held(), (tmp_path / "markers").stat().st_size) == ({"running", "other"}, size)
+    assert main.held() == {"running", "other"}
 
 
-def test_a_process_marks_in_a_new_file_once_the_old_one_is_deleted(tmp_path, in_process):
-    pool = Markers(tmp_path, in_main_process=False)
-    in_process(lambda: (pool.hold("before"), (tmp_path / "markers").unlink(), pool.hold("after")))
-    assert Markers(tmp_path, in_main_process=True).held() == {"after"}
+def test_slots_outlast_an_emptied_folder_and_no_file_stays_open_for_nothing(tmp_path, main, pool, in_process):
+    before, _ = in_process(lambda: (pool.hold("before"), pool.leave_fallback(report("before"))))
+    open_files = psutil.Process().num_fds()
+    for _ in range(5):
+        (tmp_path / "slots").unlink()
+        main.tidy(set)
+    assert psutil.Process().num_fds() <= open_files + 2
+    in_process(lambda: pool.hold("after"))
+    kill(before)
+    assert (main.held(), main.last_fallback("before")) == ({"after"}, report("before"))
 
 
-def test_the_last_whole_fallback_counts(tmp_path):
-    fallbacks = Fallbacks(tmp_path)
-    for result in ("x" * FULL, "second", "third"):
-        fallbacks.leave(report("token", result))
-    fallbacks.leave(report("other"))
-    assert fallbacks.last("token").ending.result == "third"
-    last = max(tmp_path.iterdir())
-    last.write_text(last.read_text().partition("third")[0])
-    assert (fallbacks.last("token").ending.result, fallbacks.last("other")) == ("second", None)
+def test_the_last_fallback_that_fits_counts_and_none_of_an_earlier_attempt(main, pool, in_process):
+    def leave(token, *results):
+        pool.hold(token)
+        for result in results:
+            pool.leave_fallback(report(token, result))
 
-
-def test_fallbacks_are_deleted_once_they_are_not_wanted_and_their_file_gets_no_more(tmp_path, in_process):
-    fallbacks = Fallbacks(tmp_path)
-    kill(in_process(lambda: fallbacks.leave(report("of the dead")))[0])
-    tokens = {"full": "x" * FULL, "wanted": "x" * FULL, "open": None}
-    for token, result in tokens.items():
-        fallbacks.leave(report(token, result))
-    fallbacks.tidy(lambda: {"wanted"})
-    assert [token for token in ("of the dead", *tokens) if fallbacks.last(token)] == ["wanted", "open"]
-
-
-def test_a_process_leaves_fallbacks_in_a_new_file_once_the_old_one_is_deleted(tmp_path):
-    fallbacks = Fallbacks(tmp_path)
-    fallbacks.leave(report("before"))
-    next(tmp_path.iterdir()).unlink()
-    fallbacks.leave(report("after"))
-    assert fallbacks.last("after") == report("after")
+    in_process(lambda: [leave("earlier", "1", "2", "3"), leave("token", "a", "b", "x" * ROOM)])
+    in_process(lambda: [leave("other", "1"), leave("with none")])
+    assert [main.last_fallback(token) for token in ("token", "with none")] == [report("token", "b"), None]
 
 
 def test_a_worker_remembers_only_its_newest_reports(tmp_path):

@@ -27,6 +27,10 @@ def test_attempts_outlast_an_emptied_temporary_folder():
             assert shop.ended(job, "succeeded").attempts == len(shop.runs(job)) == 1
         empty()
         shop.ended(shop.enqueue("die"), "lost")
+        for _ in range(3):  # so one is the first task of its process
+            empty()
+            job = shop.chains.enqueue(shop.module.act.s("return", extra="hook:die"), recover=True)
+            assert (job.wait(TIMEOUT).outcome, len(shop.runs(job))) == ("succeeded", 1)
 
 
 LATE = """
