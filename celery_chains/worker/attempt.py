@@ -72,7 +72,7 @@ class Attempt:
         self._began = self._asked_at = time.monotonic()
         time_limit = (request.get("timelimit") or [None])[0] or task.time_limit or delivery.worker_info.time_limit
         self.time_limit_at = self._began + (time_limit or math.inf)
-        self.writes = AttemptWrites(task, self.id, self, hears_marks=spool.slot is not None)
+        self.writes = AttemptWrites(task, self.id, self, hears_marks=spool.marker is not None)
 
     @property
     def is_tracked(self) -> bool:
@@ -295,7 +295,7 @@ class Attempt:
         return is_kept and not self.request.get("chord")
 
     def on_marked(self, state: str, value: Any, traceback: str | None) -> None:
-        if self.spool.slot and self.is_tracked and not self._reported:
+        if self.spool.marker and self.is_tracked and not self._reported:
             self.context._traceback = traceback
             with only_logging(f"The ending of {self.reporter.name} could not be noted"):
                 self.reporter.leave_fallback(self._report_on(state, value))

@@ -45,7 +45,7 @@ class Attempts:
     def __init__(self, dispatcher: Dispatcher, node: NodeRow, worker: Any) -> None:
         self.dispatcher, self.node, self.worker = dispatcher, node, worker
         self.spool = MainSpool.create(dispatcher.runtime.database)
-        self.slots = self.spool.slots
+        self.markers = self.spool.markers
         #: The requests that Celery still has and that have a delivery, or may need one while they wait.
         self._requests: weakref.WeakSet[Any] = weakref.WeakSet()
         self._busy = False
@@ -80,7 +80,7 @@ class Attempts:
         return {each.delivery.token: each.worker_pid for each in accepted if _exists(each.worker_pid)}
 
     def _alive(self) -> set[str]:
-        return self.slots.held() | self._in_pool().keys()
+        return self.markers.held() | self._in_pool().keys()
 
     def record_waiting(self, limit: int) -> bool:
         """Record the reports that wait in the spool. Returns whether there are more than `limit`."""
@@ -179,7 +179,7 @@ class Attempts:
         why = f"Its {'worker' if last_time else 'process on'} {self.node.name} ended without a word from it."
         claimed = self.dispatcher.read(lambda tx: recovery.running_on(tx, self.node.id, why))
         # In this order: an attempt is alive from before its claim until its report is recorded or spooled.
-        alive = self.slots.held() if last_time else self._alive() | self._retries_undecided()
+        alive = self.markers.held() if last_time else self._alive() | self._retries_undecided()
         missing = {death.token for death, _ in claimed} - alive - {report.token for report in self.spool.waiting()}
         for death, asked in claimed:
             if death.token in missing and (last_time or death.token in self._missing):

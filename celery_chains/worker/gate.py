@@ -27,13 +27,13 @@ from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.worker import limiting
 from celery_chains.worker.attempt import Attempt
 from celery_chains.worker.deliveries import Delivery
+from celery_chains.worker.markers import Marker, Markers
 from celery_chains.worker.retry_or_replace import RetryOrReplace
-from celery_chains.worker.slots import Slot, Slots
-from celery_chains.worker.spool import MainSpool, Spool
+from celery_chains.worker.spool import Spool
 
 _running: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("celery_chains.attempt", default=None)
-#: By worker node and process id: the dispatcher, the spool and the slot that the process uses.
-per_process: dict[tuple[str, int], tuple[Dispatcher, Spool, Slot | Slots]] = {}
+#: By worker node and process id: the dispatcher, the spool and the marker that the process uses.
+per_process: dict[tuple[str, int], tuple[Dispatcher, Spool, Marker | Markers]] = {}
 
 
 class Gate:
@@ -50,13 +50,13 @@ class Gate:
         request = dict(request)
         del request[DELIVERY]
         request.pop(HEADER, None)
-        dispatcher, spool, slot = _of_this_process(self.task, delivery, request["hostname"])
-        if not slot.hold(delivery.token):
+        dispatcher, spool, marker = _of_this_process(self.task, delivery, request["hostname"])
+        if not marker.hold(delivery.token):
             return workers.traced_as_death("Worker exited prematurely, before it was known to have begun the task.")
         try:
             traced = run(Attempt(dispatcher, spool, delivery, self.task, request), self.trace)
         finally:
-            slot.let_go(delivery.token)
+            marker.let_go(delivery.token)
         return workers.carrying(traced, reports) if (reports := spool.to_return()) else traced
 
 
@@ -111,13 +111,13 @@ def _vetoes(runtime: Runtime) -> list[Any]:
     return [veto for other in runtimes if other.name == runtime.name for veto in other.vetoes]
 
 
-def _of_this_process(task: Any, delivery: Delivery, worker: str) -> tuple[Dispatcher, Spool, Slot | Slots]:
+def _of_this_process(task: Any, delivery: Delivery, worker: str) -> tuple[Dispatcher, Spool, Marker | Markers]:
     place = delivery.worker_info.node, os.getpid()
     if place not in per_process:
         folder = Path(delivery.worker_info.spool)
-        _, main, _ = per_process.get((delivery.worker_info.node, delivery.worker_info.pid), (None,) * 3)  # if forked
-        slot = Slot(folder, main.slots if isinstance(main, MainSpool) else None)
-        per_process[place] = Dispatcher(runtime_of(task.app), worker), Spool(folder, slot), slot
+        *_, inherited = per_process.get((delivery.worker_info.node, delivery.worker_info.pid), [None])  # if forked
+        marker = Marker(folder, inherited if isinstance(inherited, Markers) else None)
+        per_process[place] = Dispatcher(runtime_of(task.app), worker), Spool(folder, marker), marker
     return per_process[place]
 
 

@@ -35,9 +35,9 @@ class Reporter:
 
     def leave_fallback(self, report: Report) -> None:
         """Have the main process record this if the pool process dies, or is killed at a time limit."""
-        if self.spool.slot and report.kind in AFTER_RUNNING and report != self._fallback:
+        if self.spool.marker and report.kind in AFTER_RUNNING and report != self._fallback:
             self._fallback = report
-            self.spool.slot.leave_fallback(report)
+            self.spool.marker.leave_fallback(report)
 
     def record(self, report: Report) -> None:
         """Commit the report. If the store cannot take it now, leave it to the main process and free the pool slot."""

@@ -20,7 +20,7 @@ from beatstore.db.database import Database
 from beatstore.engine.completions import AFTER_RUNNING, Report, ReportKind
 from beatstore.model.text import digest, error_text
 from celery_chains.core.events import log
-from celery_chains.worker.slots import Slot, Slots
+from celery_chains.worker.markers import Marker, Markers
 
 _ABANDONED_AFTER = 24 * 3600
 #: Roughly the most bytes of recorded reports that are remembered, in case the store loses its last commits.
@@ -39,8 +39,8 @@ def _name(token: str, kind: ReportKind) -> str:
 class Spool:
     """A pool process's side."""
 
-    def __init__(self, folder: Path, slot: Slot | None = None) -> None:
-        self.folder, self.slot = folder, slot
+    def __init__(self, folder: Path, marker: Marker | None = None) -> None:
+        self.folder, self.marker = folder, marker
         self._to_return: list[tuple[Report, bool]] = []
 
     def write(self, report: Report) -> None:
@@ -75,7 +75,7 @@ class MainSpool(Spool):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.slots = Slots(folder)
+        self.markers = Markers(folder)
         self._owner = folder.stat().st_uid
         self._waiting: dict[str, Report] = {}
         self._recorded: OrderedDict[str, tuple[float, Report]] = OrderedDict()
@@ -164,7 +164,7 @@ class MainSpool(Spool):
         """
         waiting = (self._waiting.get(_name(token, kind)) for kind in AFTER_RUNNING)
         known = next(filter(None, waiting), None) or self.recorded(token)
-        if (report := known or self.slots.last_fallback(token)) and not (known and known.ending.silent):
+        if (report := known or self.markers.last_fallback(token)) and not (known and known.ending.silent):
             self.put(report := replace(report, ending=replace(report.ending, silent=True)))
         return report
 

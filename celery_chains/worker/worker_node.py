@@ -34,7 +34,7 @@ class WorkerNode(Node):
         super().__init__(Dispatcher(runtime, worker.hostname), NodeKind.WORKER, worker.hostname, self._queues())
         self.attempts = Attempts(self.dispatcher, self.row, worker)
         self.worker_info = WorkerInfo(self.row.id, str(self.attempts.spool.folder), os.getpid(), worker.time_limit)
-        gate.per_process[self.row.id, os.getpid()] = self.dispatcher, self.attempts.spool, self.attempts.slots
+        gate.per_process[self.row.id, os.getpid()] = self.dispatcher, self.attempts.spool, self.attempts.markers
         self.linked = frozenset(link.parent for link in self.links)
         self._reached: dict[tuple[str, str, int], int] = {}
         self._foreign: set[str] = set()
@@ -141,7 +141,7 @@ class WorkerNode(Node):
             self.row.delegated = text
 
     def on_pulse(self) -> None:
-        self.attempts.slots.tidy(self.attempts.unsettled)
+        self.attempts.markers.tidy(self.attempts.unsettled)
         if self.attempts.record_waiting(_STEP):
             self.wake()
         self.attempts.compare()
@@ -156,7 +156,7 @@ class WorkerNode(Node):
     def shut_down(self) -> None:
         """Leave the store once the pool has stopped. With attempts unaccounted for, it only falls silent."""
         self.stop()
-        if self.try_duty(self.attempts.settle_all) and not self.attempts.slots.held():
+        if self.try_duty(self.attempts.settle_all) and not self.attempts.markers.held():
             self.leave()
         if waiting := self.attempts.spool.close():
             folder = self.attempts.spool.folder

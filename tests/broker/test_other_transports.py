@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from celery_chains.broker.publisher import Publisher
-from celery_chains.worker import slots
+from celery_chains.worker import markers
 from tests.support.sources import sources
 from tests.worker.support import new_shop
 
@@ -66,12 +66,12 @@ def test_no_module_needs_what_windows_lacks_to_be_imported():
 
 
 def test_a_worker_marks_its_attempts_without_fcntl(tmp_path, monkeypatch):
-    source, module = Path(slots.__file__).read_text(), {}
+    source, module = Path(markers.__file__).read_text(), {}
     with monkeypatch.context() as windows:
         windows.setitem(sys.modules, "fcntl", None)
         windows.setattr(os, "name", "nt")
         exec(source, module)
-        main, child = module["Slots"](tmp_path), module["Slot"](tmp_path, None)
+        main, child = module["Markers"](tmp_path), module["Marker"](tmp_path, None)
         main.hold("in a thread"), child.hold("in a process")
         held = main.held()
         main.let_go("in a thread"), child.let_go("in a process")

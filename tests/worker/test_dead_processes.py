@@ -23,9 +23,9 @@ def die_after_the_report(kwargs, **_):
     if kwargs.get("extra") == "die last":
         ACTS["die"](None)
 
-if "NO_SLOTS" in os.environ:
-    from celery_chains.worker import slots
-    slots._SLOTS = 0
+if "NO_MARKERS" in os.environ:
+    from celery_chains.worker import markers
+    markers._MARKERS = 0
 """
 
 
@@ -89,8 +89,8 @@ def test_a_plain_run_that_has_ended_is_not_run_again(shop):
     assert ending(shop, run) == ("succeeded", 1, "SUCCESS")
 
 
-def test_the_store_refuses_the_second_run_of_processes_that_have_no_slots(shop):
-    with dying_unnoticed(shop, shop.call("die", "return"), NO_SLOTS="1") as job:
+def test_the_store_refuses_the_second_run_of_processes_that_have_no_markers(shop):
+    with dying_unnoticed(shop, shop.call("die", "return"), NO_MARKERS="1") as job:
         pass
     assert ending(shop, job)[:2] == ("lost", 1)
 

@@ -67,7 +67,7 @@ def test_a_delivery_that_waits_in_a_thread_pool_while_celery_rebuilds_its_tracer
         shop.ended(waiting, "succeeded")
 
 
-def test_short_lived_pool_processes_share_sqlite_and_free_their_slots():
+def test_short_lived_pool_processes_share_sqlite_and_free_their_markers():
     with new_shop("sqlite") as shop:
         shop.beat()
         worker = shop.worker("--max-tasks-per-child=1").wait_ready()
@@ -77,8 +77,8 @@ def test_short_lived_pool_processes_share_sqlite_and_free_their_slots():
         assert len({run["pid"] for job in jobs for run in shop.runs(job)}) == 6
         assert shop.read(lambda tx: tx.value("PRAGMA integrity_check")) == "ok"
         assert "unavailable" not in worker.logs()
-        [slots] = (path for path in Path(f"/proc/{worker.pid}/fd").iterdir() if "memfd:celery" in str(path.resolve()))
-        with slots.open("rb", buffering=0) as file:
+        [markers] = (path for path in Path(f"/proc/{worker.pid}/fd").iterdir() if "memfd:celery" in str(path.resolve()))
+        with markers.open("rb", buffering=0) as file:
             wait_until(lambda: not any(os.pread(file.fileno(), 1000, 0)))
 
 

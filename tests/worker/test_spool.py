@@ -1,4 +1,4 @@
-"""What a worker keeps of its attempts outside the store: slots and reports."""
+"""What a worker keeps of its attempts outside the store: markers and reports."""
 
 import multiprocessing
 import time
@@ -9,8 +9,8 @@ import pytest
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.model import Outcome
-from celery_chains.worker import slots
-from celery_chains.worker.slots import ROOM, Slot, Slots
+from celery_chains.worker import markers
+from celery_chains.worker.markers import ROOM, Marker, Markers
 from celery_chains.worker.spool import MOST_REMEMBERED, MainSpool
 from tests.support.waiting import TIMEOUT
 
@@ -43,12 +43,12 @@ def report(token, result=None):
 
 @pytest.fixture
 def main(tmp_path):
-    return Slots(tmp_path)
+    return Markers(tmp_path)
 
 
 @pytest.fixture(params=["forked", "spawned"])
 def pool(request, tmp_path, main):
-    return Slot(tmp_path, main if request.param == "forked" else None)
+    return Marker(tmp_path, main if request.param == "forked" else None)
 
 
 def test_a_token_is_held_while_its_process_runs_it_and_is_never_held_again(main, pool, in_process):
@@ -60,22 +60,22 @@ def test_a_token_is_held_while_its_process_runs_it_and_is_never_held_again(main,
     assert [in_process(lambda token=token: pool.hold(token))[1] for token in ("new", "dead", "done")] == [1, 0, 0]
 
 
-def test_the_slot_of_a_dead_process_is_used_again_once_its_token_is_not_wanted(main, pool, in_process, monkeypatch):
-    monkeypatch.setattr(slots, "_SLOTS", 3)
+def test_the_marker_of_a_dead_process_is_used_again_once_its_token_is_not_wanted(main, pool, in_process, monkeypatch):
+    monkeypatch.setattr(markers, "_MARKERS", 3)
     in_process(lambda: pool.hold("running"))
     for token in ("wanted", "other"):
         kill(in_process(lambda token=token: pool.hold(token))[0])
-    assert in_process(lambda: pool.hold("with no slot"))[1]
+    assert in_process(lambda: pool.hold("with no marker"))[1]
     main.tidy(lambda: {"wanted"})
     assert in_process(lambda: [pool.hold("wanted"), pool.hold("other")])[1] == [False, True]
     assert main.held() == {"running", "other"}
 
 
-def test_slots_outlast_an_emptied_folder_and_no_file_stays_open_for_nothing(tmp_path, main, pool, in_process):
+def test_markers_outlast_an_emptied_folder_and_no_file_stays_open_for_nothing(tmp_path, main, pool, in_process):
     before, _ = in_process(lambda: (pool.hold("before"), pool.leave_fallback(report("before"))))
     open_files = psutil.Process().num_fds()
     for _ in range(5):
-        (tmp_path / "slots").unlink()
+        (tmp_path / "markers").unlink()
         main.tidy(set)
     assert psutil.Process().num_fds() <= open_files + 2
     in_process(lambda: pool.hold("after"))

@@ -1,10 +1,10 @@
-"""What each pool process tells its worker in a way that outlasts it, in its own slot of a file that they share.
+"""What each pool process tells its worker in a way that outlasts it, in its own part of a file that they share.
 
-A slot has the last *token* that the process began. Celery's own lists forget a request that was on its way to the pool
-when the broker's connection broke, and its pool gives a job to a second process if the first dies before the worker has
-read that it accepted it. A slot is locked until its process goes, however that dies.
+Its *marker* has the token of the attempt that it began last, and is locked until the process goes, however it dies.
+Celery cannot always tell: it forgets a request that was on its way to the pool when the broker's connection broke, and
+gives a job to a second process if the first dies before the worker has read that it accepted it.
 
-It also has that attempt's *fallbacks*: reports, of which the last counts if the process does not live to return one.
+Its *fallbacks* are reports on that attempt, of which the last counts if the process does not live to return one.
 
 Forked processes inherit a file that has no name, so no cleaner can take it. Spawned ones open one by its name.
 """
@@ -21,45 +21,61 @@ from beatstore.engine.completions import Report
 if os.name == "posix":
     import fcntl
 
-_SLOTS = 1024
+_MARKERS = 1024
 _TOKEN = 36
-_SLOT = _TOKEN + 1
-_RUNNING, _DONE = b"+", b"-"  # the last byte of a slot. A free one has only zeros
-#: Bytes for the fallbacks of each slot. They follow the slots, and take space only once they are written.
+_MARKER = _TOKEN + 1
+_RUNNING, _DONE = b"+", b"-"  # the last byte of a marker. A free one has only zeros
+#: Bytes for the fallbacks of each marker. They follow the markers, and take space only once they are written.
 ROOM = 32 * 1024 * 1024
 _HEAD = _TOKEN + 10  # of a fallback: its token and its length
-_NAME = "slots"
+_NAME = "markers"
 
 
-def _mark(token: str) -> bytes:
+def _padded(token: str) -> bytes:
     return token.ljust(_TOKEN).encode()
 
 
-def _token_in(slot: bytes) -> str:
-    return slot[:_TOKEN].decode(errors="replace").strip()
+def _token_in(marker: bytes) -> str:
+    return marker[:_TOKEN].decode(errors="replace").strip()
 
 
-def _all_slots(file: int) -> bytes:
-    return os.pread(file, _SLOTS * _SLOT, 0)
+def _all_markers(file: int) -> bytes:
+    return os.pread(file, _MARKERS * _MARKER, 0)
 
 
 def _lock(file: int, number: int) -> bytes | None:
-    """Lock a slot and return what it says, or None if a live process has it."""
+    """Lock a marker and return what it says, or None if a live process has it."""
     try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, _SLOT, number * _SLOT)
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, _MARKER, number * _MARKER)
     except (BlockingIOError, PermissionError):
         return None
-    return os.pread(file, _SLOT, number * _SLOT).strip(b"\0")
+    return os.pread(file, _MARKER, number * _MARKER).strip(b"\0")
 
 
 def _unlock(file: int, number: int) -> None:
-    fcntl.lockf(file, fcntl.LOCK_UN, _SLOT, number * _SLOT)
+    fcntl.lockf(file, fcntl.LOCK_UN, _MARKER, number * _MARKER)
 
 
-class Slot:
-    """A pool process's side. Having no slot is no error: the main process also asks after its requests."""
+def _left_behind(file: int, number: int) -> bytes | None:
+    """What a marker says if its process has gone. No other takes it until it is freed."""
+    try:
+        return _lock(file, number)
+    finally:
+        _unlock(file, number)
 
-    def __init__(self, folder: Path, inherited: "Slots | None") -> None:
+
+def _take_free_marker(file: int) -> int:
+    for number in range(_MARKERS):
+        if _lock(file, number) == b"":
+            return number
+        _unlock(file, number)
+    raise OSError(errno.ENOSPC, "Every marker is taken.")
+
+
+class Marker:
+    """A pool process's side. Having no marker is no error: the main process also asks after its requests."""
+
+    def __init__(self, folder: Path, inherited: "Markers | None") -> None:
         self._path = folder / _NAME
         self._file = inherited.nameless if inherited else None
         self._number: int | None = None
@@ -70,15 +86,15 @@ class Slot:
         if os.name == "posix":
             with contextlib.suppress(OSError):
                 (file, number), self._room_used = self._place(), 0
-                if _mark(token) in _all_slots(file):
+                if _padded(token) in _all_markers(file):
                     return False
-                os.pwrite(file, _mark(token) + _RUNNING, number * _SLOT)
+                os.pwrite(file, _padded(token) + _RUNNING, number * _MARKER)
         return True
 
     def let_go(self, token: str) -> None:
         if self._file is not None and self._number is not None:
             with contextlib.suppress(OSError):
-                os.pwrite(self._file, _DONE, self._number * _SLOT + _TOKEN)
+                os.pwrite(self._file, _DONE, self._number * _MARKER + _TOKEN)
 
     def leave_fallback(self, report: Report) -> None:
         """Its head is written last, so one that was cut short does not count."""
@@ -87,32 +103,24 @@ class Slot:
             start = (self._number + 1) * ROOM + self._room_used
             with contextlib.suppress(OSError):
                 if os.pwrite(self._file, text, start + _HEAD) == len(text):
-                    os.pwrite(self._file, _mark(report.token) + b"%10d" % len(text), start)
+                    os.pwrite(self._file, _padded(report.token) + b"%10d" % len(text), start)
                     self._room_used += _HEAD + len(text)
 
     def _place(self) -> tuple[int, int]:
         if self._number is None or self._file is None:
             self._file = os.open(self._path, os.O_RDWR | os.O_NOFOLLOW) if self._file is None else self._file
-            self._number = self._free_slot(self._file)
+            self._number = _take_free_marker(self._file)
         return self._file, self._number
 
-    @staticmethod
-    def _free_slot(file: int) -> int:
-        for number in range(_SLOTS):
-            if _lock(file, number) == b"":
-                return number
-            _unlock(file, number)
-        raise OSError(errno.ENOSPC, "Every slot is taken.")
 
-
-class Slots:
+class Markers:
     """The main process's side. It marks in memory what it runs itself."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / _NAME
         self._held_here: set[str] = set()
         self.nameless: int | None = None
-        #: Oldest first. All but the last have been deleted, and are kept while they have a slot in use.
+        #: Oldest first. All but the last have been deleted, and are kept while they have a marker in use.
         self._named: list[int] = []
         if os.name == "posix":
             self.nameless = _nameless_file()
@@ -126,45 +134,39 @@ class Slots:
         self._held_here.discard(token)
 
     def _in_use(self) -> Iterator[tuple[int, int, bytes]]:
-        """The file, the number and the content of each slot that is not free."""
+        """The file, the number and the content of each marker that is not free."""
         for file in (self.nameless, *self._named) if self.nameless is not None else ():
-            slots = _all_slots(file).rstrip(b"\0")
-            for number, start in enumerate(range(0, len(slots), _SLOT)):
-                if slots[start]:
-                    yield file, number, slots[start : start + _SLOT]
-
-    def _left_behind(self, file: int, number: int) -> bytes | None:
-        """What a slot says if its process has gone. No other takes it until it is freed."""
-        try:
-            return _lock(file, number)
-        finally:
-            _unlock(file, number)
+            markers = _all_markers(file).rstrip(b"\0")
+            for number, start in enumerate(range(0, len(markers), _MARKER)):
+                if markers[start]:
+                    yield file, number, markers[start : start + _MARKER]
 
     def held(self) -> set[str]:
         """The tokens that some live process of this worker is running."""
-        running = ((file, number, slot) for file, number, slot in self._in_use() if slot.endswith(_RUNNING))
-        alive = {_token_in(slot) for file, number, slot in running if self._left_behind(file, number) is None}
+        running = ((file, number, marker) for file, number, marker in self._in_use() if marker.endswith(_RUNNING))
+        alive = {_token_in(marker) for file, number, marker in running if _left_behind(file, number) is None}
         return alive | self._held_here
 
     def last_fallback(self, token: str) -> Report | None:
         text = None
-        with contextlib.suppress(OSError):
-            for file, number in (each[:2] for each in self._in_use() if each[2].startswith(_mark(token))):
+        with contextlib.suppress(OSError, ValueError):
+            for file, number in (each[:2] for each in self._in_use() if each[2].startswith(_padded(token))):
                 start = (number + 1) * ROOM
-                while (head := os.pread(file, _HEAD, start)).startswith(_mark(token)):
+                while (head := os.pread(file, _HEAD, start)).startswith(_padded(token)):
                     text = os.pread(file, int(head[_TOKEN:]), start + _HEAD)
                     start += _HEAD + len(text)
-        return Report.from_json(text.decode()) if text else None
+            return Report.from_json(text.decode()) if text else None
+        return None
 
     def tidy(self, wanted: Callable[[], Collection[str]]) -> None:
-        """Free the slots of processes that have gone, unless their tokens are still wanted."""
+        """Free the markers of processes that have gone, unless their tokens are still wanted."""
         with contextlib.suppress(OSError):
             in_use = list(self._in_use())
-            left = [(file, number, slot) for file, number, _ in in_use if (slot := self._left_behind(file, number))]
+            left = [(file, number, marker) for file, number, _ in in_use if (marker := _left_behind(file, number))]
             tokens = wanted() if left else ()
-            for file, number, slot in left:
-                if _token_in(slot) not in tokens:
-                    os.pwrite(file, bytes(_SLOT), number * _SLOT)
+            for file, number, marker in left:
+                if _token_in(marker) not in tokens:
+                    os.pwrite(file, bytes(_MARKER), number * _MARKER)
             for file in set(self._named[:-1]) - {file for file, _, _ in in_use}:
                 self._named.remove(file)
                 os.close(file)
