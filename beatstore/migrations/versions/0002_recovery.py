@@ -79,6 +79,13 @@ def _run(prefix: str, sql: str, parameters: Any = None) -> Any:
     return op.get_bind().execute(expanded, parameters)
 
 
+def _analyze(prefix: str) -> None:
+    """Knowing nothing of a new column, a server may read a whole table for each row of another."""
+    if (dialect := op.get_bind().dialect).name != "sqlite":
+        analyze = "ANALYZE TABLE" if Types(dialect).mysql else "ANALYZE"
+        _run(prefix, analyze + " {triggers}, {firings}, {history}, {runs}")
+
+
 def _put_steps_in_runs(prefix: str) -> None:
     """A step is in the run of its batch or of its parent. For most, that is the run of its chain's first task."""
     run = functools.partial(_run, prefix)
@@ -88,6 +95,7 @@ def _put_steps_in_runs(prefix: str) -> None:
         ("{history}", "parent_id", "trigger_id = id OR outcome = 'discarded'"),
     ):
         run(f"UPDATE {table} SET run_id = CASE WHEN {is_step} THEN COALESCE(batch_id, root_id, {parent}) END")
+    _analyze(prefix)
 
     # Not if it still waits, if that task is itself a step, or if a plain run or a recurring trigger lies between.
     misled = (
@@ -137,6 +145,10 @@ def _gather_runs(prefix: str) -> None:
         "UNION ALL SELECT run_id, scheduled_at FROM {firings} "
         "UNION ALL SELECT run_id, COALESCE(scheduled_at, finished_at) FROM {history} "
         "UNION ALL SELECT run_id, stored_at FROM {batches}) s WHERE run_id IS NOT NULL GROUP BY run_id",
+    ):
+        _run(prefix, statement)
+    _analyze(prefix)
+    for statement in (
         "UPDATE {history} SET run_id = id WHERE run_id IS NULL AND id IN (SELECT id FROM {runs})",
         "UPDATE {history} SET run_at = COALESCE(scheduled_at, finished_at) WHERE run_id IS NULL",
         *(
