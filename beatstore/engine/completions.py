@@ -58,6 +58,7 @@ class Report:
     expires_at: int | None = None  # of a message that is put back
     plain: PlainRun | None = None  # given if the run may never have been adopted
     unclaimed: bool = False  # it ran, and the store does not have its claim
+    needs_requeue: bool = False  # it is let go, and its worker has yet to give its message back
 
     @classmethod
     def not_started(

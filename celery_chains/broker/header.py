@@ -28,6 +28,7 @@ class FiringHeader(NamedTuple):
     recover: bool = False  # its trigger asks for a new attempt if this one dies
     app: str | None = None  # whose node sent it, and so whose broker it went through
     copy_of: int | None = None  # when the attempt's first message was sent, if nobody knows what became of that
+    is_last: bool = False  # it has had all its recoveries, so it is lost if it dies
 
     @property
     def lane(self) -> tuple[str, str, int]:

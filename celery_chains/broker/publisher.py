@@ -20,6 +20,7 @@ from kombu.common import Broadcast
 from kombu.exceptions import EncodeError, OperationalError, SerializerNotInstalled
 
 from beatstore.db.transaction import chunks
+from beatstore.engine.completions import MAX_RECOVERIES
 from beatstore.engine.history import Ending
 from beatstore.engine.outbox import LEASE, Receipt, note_unaccounted
 from beatstore.model import SECOND, Outcome
@@ -85,6 +86,7 @@ def add_header(
             recover=bool(firing.recover),
             app=_sending.runtime.name,
             copy_of=firing.copy_of,
+            is_last=firing.recoveries >= MAX_RECOVERIES,
         ).to_json()
 
 

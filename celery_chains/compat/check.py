@@ -37,7 +37,7 @@ LIBRARIES = {
             "celery.schedules": "crontab()._orig_minute crontab()._orig_hour",
             "celery.utils.dispatch": "Signal._live_receivers",
             "celery.worker.request": "Request._already_revoked Request._already_cancelled Request.on_success "
-            "Request.request_dict Request.worker_pid",
+            "Request.request_dict Request.worker_pid Request._context",
             "celery.worker.consumer": "Consumer.update_strategies Consumer.create_task_handler "
             "Consumer.on_unknown_task Consumer.call_soon",
             "celery.worker.state": "requests reserved_requests active_requests revoked should_terminate task_ready "

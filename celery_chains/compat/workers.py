@@ -49,6 +49,11 @@ class RequestMixin(Request):
             if other.id == self.id:
                 state.requests[self.id] = other
 
+    def mark_as_failure(self, error: Any) -> None:
+        """Tell the result backend, and call the errbacks."""
+        context = self._context  # type: ignore[attr-defined]
+        self.task.backend.mark_as_failure(self.id, error, request=context, store_result=self.store_errors)
+
     def on_retried_after_death(self, error: Exception) -> None:
         """Called when Celery has sent the retry that `retry_on_worker_lost` asks for."""
 

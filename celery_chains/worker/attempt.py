@@ -283,6 +283,7 @@ class Attempt:
         report = self.delivery.report(kind, self.id, ending, next_message=message, delay=delay)
         report.trigger_id = self.firing.trigger_id if self.firing else None
         report.plain, report.unclaimed = self._unadopted, self._unclaimed
+        report.needs_requeue = self.next_attempt.needs_requeue
         return report
 
     def is_void(self, state: str | None) -> bool:

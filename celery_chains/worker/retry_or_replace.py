@@ -36,7 +36,7 @@ class RetryOrReplace:
         self.claimed = self.storing = False
         #: Its limits, which the steps of a replacement inherit.
         self.limits: list[Use] = []
-        self._sent = False
+        self._sent = self.needs_requeue = False
 
     def on_send(self, send: Callable[..., Any], name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         """The task is sending a message with its own id: a retry, or its replacement.
@@ -103,7 +103,7 @@ class RetryOrReplace:
             if self.delivery.header:
                 self.kind, self.delay = ReportKind.RETRY, SECOND
             elif acks_late:
-                self.kind = ReportKind.LET_GO
+                self.kind, self.needs_requeue = ReportKind.LET_GO, True
 
     def _delay(self, options: Mapping[str, Any]) -> int:
         if self.runtime.app.conf.task_always_eager:

@@ -85,7 +85,11 @@ class TrackedRequest(workers.RequestMixin):
             if died and delivery.header and (delivery.header.recover or rerunning.recovers(task)):
                 # The next attempt may be running by now. Celery would store a failure over it, or send its own.
                 log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
-                return self.acknowledge()
+                self.acknowledge()
+                if delivery.header.is_last and not self._last_report:
+                    with self._sparing_the_backend():
+                        self.mark_as_failure(error)
+                return None
             comes_back = (task.acks_late and task.reject_on_worker_lost) or getattr(task, "retry_on_worker_lost", False)
             if (torn_down or (died and not comes_back)) and not self._last_report:
                 ending = Ending(Outcome.LOST, error_text(error))
@@ -151,7 +155,7 @@ class TrackedRequest(workers.RequestMixin):
     def _is_still_celerys(self, report: Report) -> bool:
         """Whether Celery may owe a requeue, or what it does after a write that hung: errbacks, or word to a canvas."""
         follows_write = report.ending.outcome == Outcome.FAILED or self.chord
-        return report.kind == ReportKind.LET_GO or bool(report.ending.in_doubt and follows_write)
+        return report.needs_requeue or bool(report.ending.in_doubt and follows_write)
 
     @property
     def _is_tracked(self) -> bool:

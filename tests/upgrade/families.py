@@ -1,7 +1,9 @@
 """Run by the released code and by ours: it leaves families of jobs at every point of their way."""
 
+import itertools
 import sys
 from datetime import UTC, datetime
+from unittest import mock
 
 from celery import Celery
 
@@ -19,6 +21,10 @@ def fail():
     raise OSError
 
 
+def fail_until_mended(task):
+    return task.app.is_mended or fail()
+
+
 def spoil_payload():
     current().payload["odd"] = object()
 
@@ -26,6 +32,8 @@ def spoil_payload():
 def new_app():
     app = Celery("shop", broker="memory://", set_as_current=False)
     app.task(name="bad", shared=False)(fail)
+    app.task(name="flaky", bind=True, shared=False)(fail_until_mended)
+    app.is_mended = False
     app.task(name="odd", shared=False)(spoil_payload)
     for name in ("ok", "doomed", "linked"):
         app.task(name=name, shared=False)(succeed)
@@ -35,7 +43,9 @@ def new_app():
 def fill(sim, app):
     chains, (ok, bad, odd, doomed, linked) = sim.chains, map(app.signature, ("ok", "bad", "odd", "doomed", "linked"))
     chains.add_link("linked", "ok")
-    sim.lose_next("doomed"), sim.lose_next("doomed")
+    flaky = app.signature("flaky")
+    for _ in range(3):
+        sim.lose_next("doomed")
 
     def nightly():
         chains.schedule(Trigger("nightly", ok, schedule=Every(86_400), start_at=sim.now))
@@ -45,6 +55,28 @@ def fill(sim, app):
 
     def recurring_continuation():
         chains.schedule(Trigger("later", linked, schedule=Every(86_400), after=chains.enqueue(ok).then(ok)))
+
+    def mended(job, times=1, ends_well=True):
+        """The failure is retried, and so is each retry that fails."""
+        for left in reversed(range(times)):
+            sim.advance(1), sim.advance(1)
+            app.is_mended = ends_well and not left
+            job = chains.retry(job)
+        sim.advance(1)
+        app.is_mended = False
+
+    def chain_of(*tasks):
+        jobs = [chains.enqueue(tasks[0])]
+        for task in tasks[1:]:
+            jobs.append(jobs[-1].then(task))
+        return jobs
+
+    def twins():
+        parent = chains.enqueue(ok)
+        parent.then(flaky), parent.then(flaky, delay=3600)
+
+    def one_off_trigger():
+        chains.schedule(Trigger("once", ok, after=chains.enqueue(ok)))
 
     for family in (
         lambda: chains.enqueue(ok),
@@ -60,6 +92,13 @@ def fill(sim, app):
         lambda: chains.batch([ok]).then(ok, delay=3600).then(ok),
         lambda: chains.batch([ok, ok.clone().set(countdown=3600)]).then(ok).then(ok),
         lambda: chains.enqueue(ok).then(doomed).then(ok).then(ok),
+        lambda: mended(chain_of(ok, flaky)[1]),
+        lambda: mended(chain_of(ok, flaky, ok, linked)[1], times=2),
+        lambda: mended(chain_of(ok, flaky, ok)[1], ends_well=False),
+        lambda: mended(chain_of(flaky, ok, ok)[0], times=2),
+        lambda: mended(chain_of(ok, doomed, ok)[1]),
+        twins,
+        one_off_trigger,
         recurring_continuation,
         nightly,
     ):
@@ -68,5 +107,9 @@ def fill(sim, app):
 
 
 if __name__ == "__main__":
-    with Simulation(app := new_app(), START, store_url=sys.argv[1], table_prefix=sys.argv[2]) as sim:
+    ticks = itertools.count()
+    with (
+        Simulation(app := new_app(), START, store_url=sys.argv[1], table_prefix=sys.argv[2]) as sim,
+        mock.patch("time.time_ns", lambda: int(sim.now.timestamp()) * 10**9 + next(ticks) * 1000),  # for the ids
+    ):
         fill(sim, app)

@@ -236,11 +236,14 @@ def test_an_interrupted_migration_can_be_run_again_and_its_schedules_carry_on(sh
 
 def runs_now_and_in_the_end(sim):
     def runs():
-        return [(run.scheduled_at, run.outcome, run.finished_at, run.progress()) for run in sim.chains.runs()]
+        found = sim.chains.runs()
+        return [(run.scheduled_at, run.outcome, run.finished_at, run.progress(), len([*run.steps()])) for run in found]
 
     now = runs()
     for parked in list(sim.chains.triggers(state="error")):
         sim.chains.reset(parked.key)
+    for run in list(sim.chains.runs()):
+        run.retry()
     sim.advance(7200)
     return now, runs()
 

@@ -22,6 +22,11 @@ def test_two_apps_with_brokers_of_their_own_do_not_send_each_others_jobs():
             app.open()
             app.scheduler.wait_for_log("fires from")
         assert shop.chains.batch([shop.call("return")] * 5).wait(TIMEOUT).succeeded == 5
+        parent = shop.started("hold")
+        child = office.chains.enqueue(office.module.add.s(1, 2), after=parent.id)
+        shop.release(parent)
+        assert child.wait(TIMEOUT).result == 3
+        assert f"Task shop.add[{child.id}] received" in office.first_worker.logs()
 
         shop.scheduler.stop()  # as in a deploy
         jobs = [shop.enqueue("return") for _ in range(10)]

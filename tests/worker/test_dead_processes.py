@@ -89,6 +89,14 @@ def test_a_plain_run_that_has_ended_is_not_run_again(shop):
     assert ending(shop, run) == ("succeeded", 1, "SUCCESS")
 
 
+def test_a_plain_run_that_asked_for_a_requeue_gets_it(shop):
+    queue = shop.broker.queue("requeued")
+    worker = shop.worker(concurrency=1, queues=queue)
+    run = shop.module.linked_late.apply_async(["requeue", "hold"], {"extra": "die last"}, queue=queue)
+    shop.journal.wait_for(2, event="ran", id=run.id)
+    worker.kill()
+
+
 def test_the_store_refuses_the_second_run_of_processes_that_have_no_markers(shop):
     with dying_unnoticed(shop, shop.call("die", "return"), NO_MARKERS="1") as job:
         pass

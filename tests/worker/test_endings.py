@@ -1,7 +1,7 @@
 """However Celery ends a task, its firing ends once, and the result backend and Flower show a final state."""
 
 import pytest
-from celery import uuid
+from celery import chord, uuid
 
 from tests.support.waiting import TIMEOUT, wait_until
 
@@ -155,6 +155,29 @@ def test_a_plain_run_that_has_returned_has_its_success_followed_although_its_pro
     (child,) = shop.journal.wait_for(event="on_success", parent=run.id)
     shop.first_worker.wait_for_log(f"[{run.id}] had ended before its process")
     assert (child["result"], len(shop.runs(run))) == ("done", 1)
+
+
+@pytest.mark.parametrize("task", ["linked", "linked_late"])
+def test_a_plain_run_that_has_retried_is_neither_failed_nor_requeued_although_its_process_dies(shop, task):
+    errback = shop.call("return").set(immutable=True, task_id=uuid())
+    run = shop.call("retry_with_no_extra", "return", task=task, link_error=errback).delay(extra="hook:die")
+    shop.journal.wait_for(event="on_success", parent=run.id)
+    shop.first_worker.wait_for_log(f"[{run.id}] had ended before its process")
+    assert ([each["retries"] for each in shop.runs(run)], shop.runs(errback)) == ([0, 1], [])
+
+
+def test_a_member_of_celerys_own_chord_that_dies_before_the_chord_has_its_result_fails_that_chord(shop):
+    members = [shop.call("die_before_the_write", task="linked"), shop.call("return")]
+    body = chord(members, shop.module.total.s()).delay()
+    wait_until(lambda: shop.stored_state(body) == "FAILURE")
+
+
+def test_an_errback_is_called_for_the_death_that_ends_a_firing_and_for_none_before(shop):
+    errback = shop.call("return").set(immutable=True, task_id=uuid())
+    job = shop.enqueue("die", task="requeued", options={"link_error": errback})
+    shop.ended(job, "lost", "FAILURE")
+    [called] = shop.journal.wait_for(event="ran", id=errback.id)
+    assert [each["time"] < called["time"] for each in shop.runs(job)] == [True] * 4
 
 
 def test_celery_shows_no_failure_while_a_recovered_firing_runs(shop):

@@ -6,8 +6,6 @@ table that it writes to first, which makes its transactions fail, on open connec
 MySQL and SQLite commit each step by itself, so every step can be repeated.
 """
 
-import functools
-import graphlib
 import hashlib
 import json
 from typing import Any
@@ -16,7 +14,7 @@ import sqlalchemy as sa
 from alembic import context, op
 
 from beatstore.db.schema import Types, sparse
-from beatstore.db.transaction import chunks
+from beatstore.migrations import runs_of_0002
 
 revision = "0002"
 down_revision = "0001"
@@ -30,7 +28,6 @@ _RENAMED = [
     ("batches", "created_at", "stored_at"),
     ("paused_groups", "id", "grp"),
 ]
-_ONE_OFF = "schedule IS NULL AND live_schedule IS NULL"
 
 
 def _columns(table: str) -> set[str]:
@@ -70,103 +67,6 @@ def _rename_unnamed_entries(prefix: str) -> None:
                 id=digest("default", new),
                 name=name,
             )
-
-
-def _run(prefix: str, sql: str, parameters: Any = None) -> Any:
-    tables = {table: prefix + table for table in ("triggers", "firings", "history", "batches", "runs")}
-    statement = sa.text(sql.format(**tables))
-    expanded = statement.bindparams(sa.bindparam("ids", expanding=True)) if ":ids" in sql else statement
-    return op.get_bind().execute(expanded, parameters)
-
-
-def _analyze(prefix: str) -> None:
-    """Knowing nothing of a new column, a server may read a whole table for each row of another."""
-    if (dialect := op.get_bind().dialect).name != "sqlite":
-        analyze = "ANALYZE TABLE" if Types(dialect).mysql else "ANALYZE"
-        _run(prefix, analyze + " {triggers}, {firings}, {history}, {runs}")
-
-
-def _put_steps_in_runs(prefix: str) -> None:
-    """A step is in the run of its batch or of its parent. For most, that is the run of its chain's first task."""
-    run = functools.partial(_run, prefix)
-    for table, parent, is_step in (
-        ("{triggers}", "released_by", _ONE_OFF),
-        ("{firings}", "parent_id", "tracked AND keep_result"),
-        ("{history}", "parent_id", "trigger_id = id OR outcome = 'discarded'"),
-    ):
-        run(f"UPDATE {table} SET run_id = CASE WHEN {is_step} THEN COALESCE(batch_id, root_id, {parent}) END")
-    _analyze(prefix)
-
-    # Not if it still waits, if that task is itself a step, or if a plain run or a recurring trigger lies between.
-    misled = (
-        "t JOIN (SELECT id AS root FROM {history} WHERE run_id IS NOT NULL "
-        "UNION SELECT root_id FROM {history} WHERE run_id IS NULL AND root_id <> id) r ON r.root = t.run_id"
-    )
-    parents = {
-        id: parent
-        for query in (
-            f"SELECT id, parent_id FROM {{history}} {misled} ORDER BY seq",
-            f"SELECT id, parent_id FROM {{firings}} {misled}",
-            f"SELECT id, released_by FROM {{triggers}} {misled}",
-            f"SELECT id, parent_id FROM {{triggers}} WHERE stage = 'awaiting' AND {_ONE_OFF}",
-        )
-        for id, parent in run(query)
-        if parent
-    }
-    runs: dict[str, str | None] = {id: id for id in parents.values() if id not in parents}
-    for some in chunks(list(runs)):
-        for query in (
-            "SELECT id, COALESCE(run_id, id) FROM {history} WHERE id IN :ids ORDER BY seq",
-            "SELECT id, COALESCE(run_id, id) FROM {firings} WHERE id IN :ids",
-            # What awaits a trigger's next firing has no run yet.
-            f"SELECT id, CASE WHEN {_ONE_OFF} THEN "
-            "COALESCE(run_id, CASE WHEN is_job AND parent_kind IS NULL THEN id END) END "
-            "FROM {triggers} WHERE id IN :ids",
-        ):
-            runs.update(run(query, {"ids": list(some)}).all())
-    for id in graphlib.TopologicalSorter({id: [parent] for id, parent in parents.items()}).static_order():
-        if id in parents:
-            runs[id] = runs[parents[id]]
-    for some in chunks(list(parents)):
-        for table in ("{triggers}", "{firings}", "{history}"):
-            run(f"UPDATE {table} SET run_id = :run WHERE id = :id", [{"id": id, "run": runs[id]} for id in some])
-
-
-def _gather_runs(prefix: str) -> None:
-    """A run has a row once it has more than its first step and what waits for that."""
-    failed = "outcome IN ('failed', 'lost', 'not_executed')"
-    steps = "SELECT 1 FROM {triggers} t WHERE t.run_id = {runs}.id AND t.stage"
-    for statement in (
-        "DELETE FROM {batches} WHERE finished_at = 0",  # pruning had begun to take their members
-        "UPDATE {batches} SET run_id = id, has_parked = (finished_at IS NULL)",
-        "DELETE FROM {runs}",
-        "INSERT INTO {runs} (id, scheduled_at, endings, late) SELECT run_id, MIN(moment), 0, FALSE FROM ("
-        "SELECT run_id, created_at AS moment FROM {triggers} WHERE stage <> 'awaiting' "
-        "UNION ALL SELECT run_id, scheduled_at FROM {firings} "
-        "UNION ALL SELECT run_id, COALESCE(scheduled_at, finished_at) FROM {history} "
-        "UNION ALL SELECT run_id, stored_at FROM {batches}) s WHERE run_id IS NOT NULL GROUP BY run_id",
-    ):
-        _run(prefix, statement)
-    _analyze(prefix)
-    for statement in (
-        "UPDATE {history} SET run_id = id WHERE run_id IS NULL AND id IN (SELECT id FROM {runs})",
-        "UPDATE {history} SET run_at = COALESCE(scheduled_at, finished_at) WHERE run_id IS NULL",
-        *(
-            f"UPDATE {{runs}} SET {column} = "
-            f"COALESCE((SELECT MAX({column}) FROM {{history}} h WHERE h.id = {{runs}}.id), {column})"
-            for column in ("task", "trigger_id", "grp", "name", "scheduled_at")
-        ),
-        "UPDATE {runs} SET endings = 1, "
-        "finished_at = COALESCE((SELECT MAX(finished_at) FROM {history} h WHERE h.run_id = {runs}.id), scheduled_at), "
-        f"outcome = (SELECT CASE WHEN MAX(CASE WHEN {failed} THEN 1 END) = 1 THEN 'failed' "
-        "ELSE COALESCE(MIN(CASE WHEN outcome IN ('cancelled', 'vetoed') THEN outcome END), 'succeeded') END "
-        "FROM {history} h WHERE h.run_id = {runs}.id) "
-        f"WHERE NOT EXISTS ({steps} NOT IN ('error', 'awaiting')) "
-        "AND NOT EXISTS (SELECT 1 FROM {firings} f WHERE f.run_id = {runs}.id)",
-        f"UPDATE {{runs}} SET outcome = 'failed' WHERE outcome IS NOT NULL AND EXISTS ({steps} = 'error')",
-        "UPDATE {runs} SET open_for = trigger_id WHERE outcome IS NULL",
-    ):
-        _run(prefix, statement)
 
 
 def _move_exclusive_names(prefix: str) -> None:
@@ -278,8 +178,7 @@ def upgrade() -> None:
         add_index("runs", column, where=column)
     for column in ("child_id", "parent_id", "stored_at", "record_id", "run_id"):
         add_index("joins", column)
-    _put_steps_in_runs(prefix)
-    _gather_runs(prefix)
+    runs_of_0002.work_out(prefix)
 
     key = types.string(320)
     add_columns("triggers", limits=text, limits_at=big, turn_for=key, wait_for=name, timeout=big, heard=flag)
