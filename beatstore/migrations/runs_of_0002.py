@@ -48,6 +48,7 @@ def _mark_retries(prefix: str) -> dict[str, str]:
     )
     for some in chunks(put_back.scalars().all()):
         run("UPDATE {history} SET retried_as = id WHERE seq IN :ids", {"ids": list(some)})
+    _analyze(prefix)
     retries = _told_by_their_parents(prefix) | _told_by_their_children(prefix)
     for some in chunks([{"old": old, "new": new} for new, old in retries.items()]):
         run(f"UPDATE {{history}} SET retried_as = :new WHERE id = :old AND {_UNSUCCESSFUL}", list(some))
