@@ -1,8 +1,8 @@
 """A part of migration 0002: working out runs and retries, of which release 0.1 kept no record. It can be repeated."""
 
 import functools
-import graphlib
 import itertools
+import json
 from collections import defaultdict, deque
 from typing import Any
 
@@ -58,22 +58,32 @@ def _mark_retries(prefix: str) -> dict[str, str]:
 
 
 def _told_by_their_parents(prefix: str) -> dict[str, str]:
-    """A job that was made after a step had ended badly, with its parent and its call, is that step's retry."""
-    family = f"t JOIN (SELECT DISTINCT parent_id AS parent FROM {{history}} WHERE {_UNSUCCESSFUL}) f ON f.parent = t."
-    ended: dict[tuple[str, str, str], deque[tuple[int, str]]] = defaultdict(deque)
-    query = f"SELECT parent_id, task, message, finished_at, id FROM {{history}} WHERE {_UNSUCCESSFUL} "
-    for parent, task, message, at, id in _run(prefix, query + "AND parent_id IS NOT NULL ORDER BY seq"):
-        ended[parent, task, message].append((at, id))
+    """A job that was made after a step had ended badly, with its parent, call and payload, is that step's retry."""
+    run = functools.partial(_run, prefix)
+    ended: dict[tuple[str, ...], deque[tuple[int, str]]] = defaultdict(deque)
+    query = f"SELECT finished_at, id, definition, parent_id, task, message FROM {{history}} WHERE {_UNSUCCESSFUL} "
+    for at, id, definition, *call in run(query + "AND parent_id IS NOT NULL ORDER BY seq"):
+        ended[*call, _payload_in(definition)].append((at, id))
+    siblings = (
+        f"t JOIN (SELECT DISTINCT parent_id AS parent FROM {{history}} WHERE {_UNSUCCESSFUL}) f "
+        "ON f.parent = t.parent_id"
+    )
+    finished = run(f"SELECT id, definition, parent, task, message FROM {{history}} {siblings} WHERE name = id")
+    jobs = {id: (*call, _payload_in(definition)) for id, definition, *call in finished}
+    unfinished = run(
+        f"SELECT id, parent, task, message, payload FROM {{triggers}} {siblings} WHERE parent_kind IS NULL"
+    )
+    jobs |= {id: tuple(call) for id, *call in unfinished}
     retries = {}
-    for id, *call in _run(
-        prefix,
-        f"SELECT id, parent, task, message FROM {{history}} {family}parent_id WHERE name = id UNION "
-        f"SELECT id, parent, task, message FROM {{triggers}} {family}parent_id WHERE parent_kind IS NULL ORDER BY 1",
-    ):
+    for id in sorted(jobs):
         made_at = int(id[:13].replace("-", ""), 16) * 1000  # an id begins with its time in milliseconds
-        if (earlier := ended.get(tuple(call))) and earlier[0][0] < made_at and earlier[0][1] < id:
+        if (earlier := ended.get(jobs[id])) and earlier[0][0] < made_at and earlier[0][1] < id:
             retries[id] = earlier.popleft()[1]
     return retries
+
+
+def _payload_in(definition: str | None) -> str:
+    return str(json.loads(definition or "{}").get("payload", "{}"))
 
 
 def _told_by_their_children(prefix: str) -> dict[str, str]:
@@ -136,9 +146,12 @@ def _put_steps_in_runs(prefix: str, retries: dict[str, str]) -> None:
             "FROM {triggers} WHERE id IN :ids",
         ):
             runs.update(run(query, {"ids": list(some)}).all())
-    for id in graphlib.TopologicalSorter({id: [parent] for id, parent in parents.items()}).static_order():
-        if id in parents:
-            runs[id] = runs[parents[id]]
+    for id in parents:
+        way_up = []
+        while id not in runs:
+            way_up.append(id)
+            runs[id], id = id, parents[id]  # for now, so that even a cycle ends
+        runs.update(dict.fromkeys(way_up, runs[id]))
     for some in chunks(list(parents)):
         for table in ("{triggers}", "{firings}", "{history}"):
             run(f"UPDATE {table} SET run_id = :run WHERE id = :id", [{"id": id, "run": runs[id]} for id in some])

@@ -72,8 +72,16 @@ def fill(sim, app):
         return jobs
 
     def twins():
-        parent = chains.enqueue(ok)
-        parent.then(flaky), parent.then(flaky, delay=3600)
+        """None is a retry, although each is like one that had failed before it."""
+        parent = chains.enqueue(ok, delay=1)
+        parent.then(flaky), parent.then(flaky, delay=1)
+        sim.advance(3)
+        parent.then(flaky, payload={"another": "job"})
+
+    def retry_that_has_yet_to_run():
+        job = chains.enqueue(ok).then(flaky, payload={"its": "own"})
+        sim.advance(1), sim.advance(1)
+        chains.pause(chains.retry(job))
 
     def one_off_trigger():
         chains.schedule(Trigger("once", ok, after=chains.enqueue(ok)))
@@ -98,6 +106,7 @@ def fill(sim, app):
         lambda: mended(chain_of(flaky, ok, ok)[0], times=2),
         lambda: mended(chain_of(ok, doomed, ok)[1]),
         twins,
+        retry_that_has_yet_to_run,
         one_off_trigger,
         recurring_continuation,
         nightly,
