@@ -12,6 +12,7 @@ from beatstore.model.rows import ALL_PAUSED, FiringRow
 from beatstore.model.states import Cancel
 from beatstore.model.transitions import Transition
 
+MAX_RECOVERIES = 3
 _COLUMNS = (
     "task, scheduled_at, trigger_id, grp, name, payload, inherited, parent_id, root_id, run_id, retry_of, batch_id, "
     "recover, keep_result, alone, state, attempt, started_at, cancel, reason, limits, holds"
@@ -117,10 +118,10 @@ def adopt(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool:
         firing.tracked = True
     elif firing.trigger_id is None and (run.retries > firing.retries or firing.queued):
         firing.attempt += not firing.queued
-    elif firing.trigger_id is None and run.redelivered and not firing.recoveries:
-        firing.attempt += 1
+    elif firing.trigger_id is None and run.redelivered and not firing.sends and firing.recoveries < MAX_RECOVERIES:
+        firing.attempt, firing.recoveries = firing.attempt + 1, firing.recoveries + 1
     else:
-        # A redelivery of what the store has sent again is a duplicate. Anything else reuses an id.
+        # A redelivery of what the store has sent again is a duplicate, or one too many. Anything else reuses an id.
         return not run.redelivered
     _take(tx, firing, run, by)
     tx.save(firing)
@@ -141,10 +142,12 @@ def _adopt_new(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool
         firing.grp, firing.name, firing.scheduled_at = record.grp, record.name, record.scheduled_at or tx.now
         tx.save(firing)
         return firing
-    if run.is_limited and not (run.redelivered and record.outcome != Outcome.LOST):
-        return firing  # it reuses an id, and cannot run unchecked
+    # It reuses an id, or is the retry that an attempt had sent before it was lost.
+    is_new = not run.redelivered or (record.outcome == Outcome.LOST and run.retries >= record.attempts)
+    if is_new and run.is_limited:
+        return firing  # which cannot run unchecked
     outbox.remove(Agenda(tx), firing)
-    return not run.redelivered or record.outcome == Outcome.LOST
+    return is_new
 
 
 def _take(tx: Tx, firing: FiringRow, run: PlainRun, by: Claimant) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from beatstore.db.transaction import Tx
 from beatstore.engine import canvases, claims, endings, history, lookup, outbox
 from beatstore.engine.children import AWAITING_ONLY
-from beatstore.engine.claims import Claimant, PlainRun
+from beatstore.engine.claims import MAX_RECOVERIES, Claimant, PlainRun
 from beatstore.engine.history import Ending
 from beatstore.engine.settlement import Settlement
 from beatstore.model import SECOND, Outcome
@@ -19,7 +19,6 @@ from beatstore.model.states import Canvas, FiringState
 from beatstore.model.text import as_reason
 from beatstore.model.transitions import Transition
 
-MAX_RECOVERIES = 3
 MAX_REFUSALS = 3
 
 
@@ -59,6 +58,7 @@ class Report:
     plain: PlainRun | None = None  # given if the run may never have been adopted
     unclaimed: bool = False  # it ran, and the store does not have its claim
     needs_requeue: bool = False  # it is let go, and its worker has yet to give its message back
+    needs_errbacks: bool = False  # it failed, and its errbacks may not all have been called
 
     @classmethod
     def not_started(

@@ -20,7 +20,7 @@ from kombu.common import Broadcast
 from kombu.exceptions import EncodeError, OperationalError, SerializerNotInstalled
 
 from beatstore.db.transaction import chunks
-from beatstore.engine.completions import MAX_RECOVERIES
+from beatstore.engine.claims import MAX_RECOVERIES
 from beatstore.engine.history import Ending
 from beatstore.engine.outbox import LEASE, Receipt, note_unaccounted
 from beatstore.model import SECOND, Outcome

@@ -90,7 +90,7 @@ def is_celerys_own_call(backend: Any) -> bool:
     """Whether Celery is calling this backend as it starts or ends a task. It is not if the task's code lies between."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
-        if module in ("celery.app.trace", "celery.worker.request"):
+        if module in ("celery.app.trace", "celery.worker.request", "celery_chains.compat.workers"):  # as its Request
             return True
         if module.partition(".")[0] not in _OWN_PACKAGES and frame.f_locals.get("self") is not backend:
             break

@@ -257,7 +257,9 @@ class Attempt:
             self.writes.add_to(ending, value)
             if ending.result_error and result_backend.keeps_result(self.task, self.request):
                 ending.result, ending.result_error = results.IN_BACKEND + self.id, None
-            return self._report(ending, ReportKind.ENDED)
+            report = self._report(ending, ReportKind.ENDED)
+            report.needs_errbacks = self.writes.needs_errbacks or (state == states.REJECTED and not value.requeue)
+            return report
         cause = error_text(value) if isinstance(value, BaseException) else "the task asked for it"
         why = f"Attempt {next_attempt.attempt} gave way to another: {cause}"
         return self._report(Ending(Outcome.CANCELLED, why), next_attempt.kind, next_attempt.message, next_attempt.delay)

@@ -87,7 +87,7 @@ class Writer(Protocol):
         """Whether the store could make up for all that Celery tells the backend of this result."""
 
     def on_marked(self, state: str, value: Any, traceback: str | None) -> None:
-        """Celery has done all that the store could not make up for, and has yet to call the task's hooks."""
+        """The task's ending is known and can be made up for, and Celery has yet to call its hooks."""
 
     def on_stuck_write(self, write: Write) -> None:
         """Called in another thread, for a last state whose write cannot be broken off."""
@@ -98,6 +98,9 @@ class Writer(Protocol):
 
 class AttemptWrites(Writes):
     """Those from the thread that runs the task."""
+
+    #: Whether Celery is in the middle of failing the task.
+    needs_errbacks = False
 
     def __init__(self, task: Any, id: str, attempt: Writer, hears_marks: bool) -> None:
         super().__init__(task, id, attempt.is_void)
@@ -126,7 +129,7 @@ class AttemptWrites(Writes):
             left = True
 
     def _go_on_without(self, write: Write) -> None:
-        self.missed = True
+        self.missed, self.needs_errbacks = True, write.state == states.FAILURE
         with only_logging(f"{self.task.name}[{self.id}] waits for the result backend, and is not ended"):
             if not timeouts.is_green():  # where it would start a greenlet, which this thread never runs
                 backend_calls.note_silence(self.task)
@@ -138,9 +141,13 @@ class AttemptWrites(Writes):
         if state == states.SUCCESS and self._attempt.needs_no_backend(value):
             self._attempt.on_marked(state, value, None)  # first, or the backend could have a success that is `lost`
             run()
-        else:
-            run()
-            self._attempt.on_marked(state, value, traceback)
+            return
+        if state == states.FAILURE:
+            self.needs_errbacks = True
+            self._attempt.on_marked(state, value, traceback)  # an errback may run here, and die
+        run()
+        self.needs_errbacks = False
+        self._attempt.on_marked(state, value, traceback)
 
     def add_to(self, ending: Ending, value: Any) -> None:
         """Have the store tell the backend of the ending, if it was missed. `value` is what the task returned."""

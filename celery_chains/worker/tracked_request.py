@@ -78,30 +78,51 @@ class TrackedRequest(workers.RequestMixin):
         died = isinstance(error, WorkerLostError | Terminated) and not asked and not raised
         torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit(), which Celery never retries
         self.left_pool = True
-        if (died or torn_down or (isinstance(error, TimeLimitExceeded) and not raised)) and self._let_ending_stand():
+        overran = isinstance(error, TimeLimitExceeded) and not raised
+        if (died or torn_down or overran) and self._let_ending_stand(error):
             return None
         self._failing = True  # Celery takes it off the active requests before it sends a retry
         try:
-            if died and delivery.header and (delivery.header.recover or rerunning.recovers(task)):
-                # The next attempt may be running by now. Celery would store a failure over it, or send its own.
-                log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
-                self.acknowledge()
-                if delivery.header.is_last and not self._last_report:
-                    with self._sparing_the_backend():
-                        self.mark_as_failure(error)
-                return None
+            if (died or torn_down) and self._is_recovered_by_the_store(delivery):
+                return self._leave_to_the_store(delivery, error)
             comes_back = (task.acks_late and task.reject_on_worker_lost) or getattr(task, "retry_on_worker_lost", False)
             if (torn_down or (died and not comes_back)) and not self._last_report:
-                ending = Ending(Outcome.LOST, error_text(error))
-                if delivery.step_of:
-                    self.worker_node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
-                if delivery.plain:  # the store may have been down when it began
-                    self.report(ReportKind.DIED, ending)
+                self._report_death(delivery, error, is_last=True)
             with self._sparing_the_backend():
                 return super().on_failure(exc_info, *args, **kwargs)
         finally:
             self._failing = False
             self.give_way_to_twin()
+
+    def _is_recovered_by_the_store(self, delivery: Delivery) -> bool:
+        task = self.task
+        if delivery.header:
+            return delivery.header.recover or rerunning.recovers(task)
+        if not (delivery.plain and task.acks_late) or getattr(task, "retry_on_worker_lost", False) or self._last_report:
+            return False
+        if task.reject_on_worker_lost and self.worker_node.dispatcher.in_outage:  # plain runs go on meanwhile
+            return False
+        return rerunning.same_again(task, self.request_dict, delivery.serializer(task)) is not None
+
+    def _leave_to_the_store(self, delivery: Delivery, error: BaseException) -> None:
+        """The next attempt may be running by now. Celery would store a failure over it, or send its own."""
+        log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
+        is_last = bool(delivery.header and delivery.header.is_last and not self._last_report)
+        self._report_death(delivery, error, is_last)
+        self.acknowledge()
+        if is_last:
+            self._call_errbacks(error)
+
+    def _report_death(self, delivery: Delivery, error: BaseException, is_last: bool) -> None:
+        ending = Ending(Outcome.LOST, error_text(error))
+        if delivery.step_of and is_last:
+            self.worker_node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
+        if delivery.plain:  # the store may have been down when it began
+            self.report(ReportKind.DIED, ending)
+
+    def _call_errbacks(self, error: BaseException) -> None:
+        with self._sparing_the_backend():
+            self.mark_as_failure(error if isinstance(error, Exception) else WorkerLostError(error_text(error)))
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
         if self.time_start and str(self.worker_pid) != str(self.worker_node.worker_info.pid):
@@ -115,7 +136,7 @@ class TrackedRequest(workers.RequestMixin):
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft and not workers.is_in_cold_shutdown():
-            if self._let_ending_stand():
+            if self._let_ending_stand(TimeLimitExceeded(timeout)):
                 return
             requeued = self.task.acks_late and not getattr(
                 self.task, "acks_on_timeout", self.task.acks_on_failure_or_timeout
@@ -133,10 +154,10 @@ class TrackedRequest(workers.RequestMixin):
             return backend_calls.call_aside(self.task, ask, MAIN_TIMEOUT) if self._is_tracked else ask()
         return False
 
-    def _let_ending_stand(self) -> bool:
+    def _let_ending_stand(self, error: BaseException) -> bool:
         """If the task had ended before the pool failed it, finish with the request and return True.
 
-        Celery would call its errbacks, or run it again.
+        Celery would call its errbacks whether or not they are owed, or run it again.
         """
         if self.delivery is None:
             return False
@@ -150,12 +171,13 @@ class TrackedRequest(workers.RequestMixin):
             log(logging.WARNING, f"{self.type}[{self.id}] had ended before its process died or ran out of time.")
             self.acknowledge()
             self.give_way_to_twin()
+            if report.needs_errbacks:
+                self._call_errbacks(error)
         return True
 
     def _is_still_celerys(self, report: Report) -> bool:
-        """Whether Celery may owe a requeue, or what it does after a write that hung: errbacks, or word to a canvas."""
-        follows_write = report.ending.outcome == Outcome.FAILED or self.chord
-        return report.needs_requeue or bool(report.ending.in_doubt and follows_write)
+        """Whether Celery may owe a requeue, or word to a chord of a success whose write hung."""
+        return report.needs_requeue or bool(report.ending.in_doubt and self.chord and not report.needs_errbacks)
 
     @property
     def _is_tracked(self) -> bool:

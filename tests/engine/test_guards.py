@@ -92,6 +92,18 @@ def test_a_plain_run_is_adopted_again_only_by_the_process_that_has_tried_before(
     assert [each and each.id for each in adopted] == ["id", "id", False]
 
 
+def test_a_plain_run_that_the_broker_keeps_delivering_is_recovered_as_often_as_any_other(office):
+    def deliver(retries=0, redelivered=True):
+        run = claims.PlainRun("task", None, "{}", retries, redelivered, None, None)
+        return office.run(lambda tx: claims.adopt(tx, "id", run, claims.Claimant(new_id(), "worker", True)))
+
+    *_, last = runs = [deliver(redelivered=False), deliver(), deliver(), deliver()]
+    assert ([each.attempt for each in runs], deliver()) == ([1, 2, 3, 4], False)
+    office.end(Report(ReportKind.DIED, "id", last.token, 4, Ending(Outcome.LOST, "It died.")), "lost")
+    assert [record.outcome for record in office.chains.history()] == ["lost"]
+    assert (deliver(), deliver(retries=4)) == (False, True)  # a retry that the last one had sent is still owed
+
+
 @pytest.mark.parametrize("kind", [ReportKind.REFUSED, ReportKind.NOT_STARTED])
 def test_a_message_that_two_workers_turn_away_is_sent_again_once(office, job, kind):
     [sent] = take(office, job)

@@ -110,6 +110,7 @@ ACTS = {
     "listen": listen,
     "spin": spin,
     "outlast_soft_limit": outlast_soft_limit,
+    "replace_by_extra": lambda task: task.replace(app.signature(task.request.kwargs["extra"])),
     "replace_by_task": lambda task: task.replace(add.s(1, 2)),
     "replace_by_failing_task": lambda task: task.replace(act.si("raise")),
     "replace_by_dying_task": lambda task: task.replace(late.si("die")),
@@ -150,6 +151,7 @@ late = performer("late", acks_late=True)
 requeued = performer("requeued", acks_late=True, reject_on_worker_lost=True)
 stubborn = performer("stubborn", autoretry_for=(Exception,), max_retries=2, default_retry_delay=0)
 linked = performer("linked")
+linked_acked = performer("linked_acked", acks_late=True)  # at its death, by Celery
 linked_late = performer("linked_late", acks_late=True, reject_on_worker_lost=True)
 RETRIED = {"retry_on_worker_lost": True, "max_retries": 1, "default_retry_delay": 2}
 linked_retried = performer("linked_retried", **RETRIED)
@@ -166,6 +168,14 @@ def total(numbers):
     return sum(numbers)
 
 
+@app.task(shared=False)
+def errback(request, error, traceback, then="return"):
+    """Celery calls it in the process that fails the task. It acts on any error but a death."""
+    note(event="errback", id=request.id, error=type(error).__name__)
+    if isinstance(error, ValueError):
+        ACTS[then](None)
+
+
 def follow(event, result=None):
     parent = current().parent
     note(event=event, parent=parent.id, outcome=parent.outcome, result=result, error=parent.error)
@@ -177,6 +187,7 @@ def child():
 
 
 @continues_after(linked, pass_result=True)
+@continues_after(linked_acked, pass_result=True)
 @continues_after(linked_late, pass_result=True)
 @continues_after(linked_retried, pass_result=True)
 @continues_after(linked_late_retried, pass_result=True)
@@ -186,6 +197,7 @@ def on_success(result):
 
 
 @continues_after(linked, on=On.FAILURE | On.CANCELLATION)
+@continues_after(linked_acked, on=On.FAILURE | On.CANCELLATION)
 @continues_after(linked_late, on=On.FAILURE | On.CANCELLATION)
 @continues_after(linked_retried, on=On.FAILURE | On.CANCELLATION)
 @continues_after(linked_late_retried, on=On.FAILURE | On.CANCELLATION)
@@ -241,6 +253,12 @@ def act_in_hook(sender, **_):
     if sender.app is app and kind == "hook" and current().id:
         note(event="hook", id=sender.request.id)
         ACTS[act](sender)
+
+
+@signals.task_postrun.connect
+def die_after_the_report(task, kwargs, **_):
+    if task.app is app and kwargs.get("extra") == "die last":
+        ACTS["die"](task)
 
 
 def celerys_own(*first, **options):

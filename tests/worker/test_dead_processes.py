@@ -18,11 +18,6 @@ def dawdle(task_id, kwargs, **_):
         note(event="dawdling", id=task_id)
         wait_until(lambda: is_released(task_id))
 
-@signals.task_postrun.connect
-def die_after_the_report(kwargs, **_):
-    if kwargs.get("extra") == "die last":
-        ACTS["die"](None)
-
 if "NO_MARKERS" in os.environ:
     from celery_chains.worker import markers
     markers._MARKERS = 0

@@ -172,14 +172,6 @@ def test_a_member_of_celerys_own_chord_that_dies_before_the_chord_has_its_result
     wait_until(lambda: shop.stored_state(body) == "FAILURE")
 
 
-def test_an_errback_is_called_for_the_death_that_ends_a_firing_and_for_none_before(shop):
-    errback = shop.call("return").set(immutable=True, task_id=uuid())
-    job = shop.enqueue("die", task="requeued", options={"link_error": errback})
-    shop.ended(job, "lost", "FAILURE")
-    [called] = shop.journal.wait_for(event="ran", id=errback.id)
-    assert [each["time"] < called["time"] for each in shop.runs(job)] == [True] * 4
-
-
 def test_celery_shows_no_failure_while_a_recovered_firing_runs(shop):
     job = shop.enqueue("die", "hold", recover=True)
     shop.journal.wait_for(2, event="ran", id=job.id)

@@ -52,17 +52,6 @@ def test_a_retry_stands_whatever_becomes_of_its_hooks(shop, hook, options):
         assert (followers(shop, run), len(shop.runs(run))) == (SUCCESS, 2)
 
 
-def test_a_plain_run_that_both_celery_and_the_store_bring_back_runs_again_once(shop):
-    run = shop.call("die", "return", task="linked_late").delay()
-    assert followers(shop, run) == SUCCESS
-    # Celery notices the death in its own time, and then requeues the message unless it finds a stored success.
-    too_late = f"[{run.id}] succeeded before the worker was lost"
-    wait_until(lambda: "task-rejected" in shop.flower.types(run) or too_late in shop.first_worker.logs())
-    shop.ended(shop.enqueue("return"), "succeeded", "SUCCESS")
-    assert len(shop.runs(run)) == 2
-    shop.shows(run, "SUCCESS")
-
-
 @pytest.mark.parametrize(
     ("task", "last_act", "expected"),
     [

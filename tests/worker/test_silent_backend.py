@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import redis
 import sqlalchemy
-from celery import chain, group, uuid
+from celery import VERSION, chain, group, uuid
 
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Redis
@@ -81,7 +81,8 @@ def test_jobs_go_on_and_the_backend_gets_what_it_missed(frozen, server, pool):
     jobs += [enqueue(chain(call("return"), shop.module.add.si(1, 2)))]
     assert [job.wait(TIMEOUT).outcome for job in jobs] == ["succeeded", "failed"] + ["succeeded"] * 3
     wait_until(lambda: len(shop.journal.entries(event="ran")) >= 11 and worker.logs().count("succeeded in") >= 10)
-    wait_until(lambda: [shop.flower.state_of(job) for job in jobs[:3]] == ["SUCCESS", "FAILURE", "SUCCESS"])
+    if pool != "threads" or VERSION >= (5, 7):  # an older one drops what a thread adds while its events are sent
+        wait_until(lambda: [shop.flower.state_of(job) for job in jobs[:3]] == ["SUCCESS", "FAILURE", "SUCCESS"])
     assert worker.logs().count(SILENT) == 1
     server.process.thaw()
     assert results(shop, *jobs) == ["'done'", "ValueError('out of stock')", "'done'", "'done'", "3"]
@@ -282,7 +283,7 @@ def test_a_reply_that_waits_for_the_broker_until_the_time_limit_changes_no_outco
         relay.cut()
         assert results(shop, job) == [result]
         shop.ended(job, outcome)
-        worker.wait_for_log("had ended before its process" if outcome == "succeeded" else "Hard time limit")
+        worker.wait_for_log("had ended before its process")
         wait_until(lambda: bool(shop.runs(errback)) == (outcome == "failed"))
 
 
