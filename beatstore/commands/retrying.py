@@ -133,7 +133,7 @@ def _job_for(tx: Tx, record: RecordRow, id: str | None = None) -> TriggerRow:
         setattr(job, name, definition.get(name, getattr(job, name)))
     if job.pass_result and job.inherited is None:
         # One that was cancelled while it waited may have a parent that has succeeded since.
-        parent = history.latest(tx, record.cause_id or definition.get("parent_id") or "")
+        parent = history.latest(tx, record.cause_id or definition.get("parent_id") or record.parent_id or "")
         while parent and parent.retried_as not in (None, parent.id):
             parent = history.latest(tx, str(parent.retried_as))
         at_hand = parent and parent.outcome == Outcome.SUCCEEDED and record.outcome == Outcome.CANCELLED

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 from collections import defaultdict, deque
+from collections.abc import Container
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,7 +14,11 @@ from beatstore.db.schema import Types
 from beatstore.db.transaction import chunks
 
 _ONE_OFF = "schedule IS NULL AND live_schedule IS NULL"
-_UNSUCCESSFUL = "outcome IN ('failed', 'lost', 'cancelled', 'vetoed') AND batch_id IS NULL"
+#: The records that a job with another id may have retried.
+_REPLACEABLE = (
+    "outcome IN ('failed', 'lost', 'cancelled', 'vetoed', 'discarded') AND batch_id IS NULL "
+    "AND COALESCE(retried_as, '') <> id"
+)
 
 
 def work_out(prefix: str) -> None:
@@ -44,6 +49,7 @@ def _mark_retries(prefix: str) -> dict[str, str]:
     put_back = run(
         "SELECT seq FROM {history} h WHERE trigger_id = id AND outcome IN ('discarded', 'not_executed') AND ("
         "EXISTS (SELECT 1 FROM {history} l WHERE l.id = h.id AND l.seq + 0 > h.seq) OR EXISTS ("
+        "SELECT 1 FROM {history} f WHERE f.name = h.name AND f.trigger_id = h.id AND f.seq + 0 > h.seq) OR EXISTS ("
         "SELECT 1 FROM {triggers} t WHERE t.id = h.id AND (t.stage <> 'error' OR h.outcome = 'discarded')))"
     )
     for some in chunks(put_back.scalars().all()):
@@ -51,55 +57,78 @@ def _mark_retries(prefix: str) -> dict[str, str]:
     _analyze(prefix)
     retries = _told_by_their_parents(prefix) | _told_by_their_children(prefix)
     for some in chunks([{"old": old, "new": new} for new, old in retries.items()]):
-        run(f"UPDATE {{history}} SET retried_as = :new WHERE id = :old AND {_UNSUCCESSFUL}", list(some))
+        run(f"UPDATE {{history}} SET retried_as = :new WHERE id = :old AND {_REPLACEABLE}", list(some))
         for table in ("{triggers}", "{firings}", "{history}"):
             run(f"UPDATE {table} SET retry_of = :old WHERE id = :new", list(some))
     return retries
 
 
 def _told_by_their_parents(prefix: str) -> dict[str, str]:
-    """A job that was made after a step had ended badly, with its parent, call and payload, is that step's retry."""
+    """A job that was made after a step had ended badly, with its parent, call and payload, is that step's retry.
+
+    Not if that step has a twin that ended badly too: it may be the retry of either.
+    """
     run = functools.partial(_run, prefix)
-    ended: dict[tuple[str, ...], deque[tuple[int, str]]] = defaultdict(deque)
-    query = f"SELECT finished_at, id, definition, parent_id, task, message FROM {{history}} WHERE {_UNSUCCESSFUL} "
-    for at, id, definition, *call in run(query + "AND parent_id IS NOT NULL ORDER BY seq"):
-        ended[*call, _payload_in(definition)].append((at, id))
     siblings = (
-        f"t JOIN (SELECT DISTINCT parent_id AS parent FROM {{history}} WHERE {_UNSUCCESSFUL}) f "
-        "ON f.parent = t.parent_id"
+        "t JOIN (SELECT parent_id AS parent, task AS alike FROM (SELECT parent_id, task FROM {history} UNION ALL "
+        "SELECT parent_id, task FROM {triggers}) s WHERE parent_id IS NOT NULL GROUP BY parent_id, task "
+        f"HAVING COUNT(*) > 1 AND parent_id IN (SELECT parent_id FROM {{history}} WHERE {_REPLACEABLE})) f "
+        "ON f.parent = t.parent_id AND f.alike = t.task"
     )
-    finished = run(f"SELECT id, definition, parent, task, message FROM {{history}} {siblings} WHERE name = id")
-    jobs = {id: (*call, _payload_in(definition)) for id, definition, *call in finished}
+    ended: dict[tuple[Any, ...], deque[tuple[int, str]]] = defaultdict(deque)
+    columns = "id, definition, parent, task, message"
+    for at, id, definition, *call in run(
+        f"SELECT finished_at, {columns} FROM {{history}} {siblings} WHERE {_REPLACEABLE} ORDER BY seq"
+    ):
+        ended[*call, *_given(definition)].append((at, id))
+    finished = run(f"SELECT outcome, {columns} FROM {{history}} {siblings} WHERE name = id").all()
+    waited = {id for outcome, id, *_ in finished if outcome == "discarded"}  # for its parent, as no retry does
+    jobs = {id: (*call, *_given(definition)) for _, id, definition, *call in finished if id not in waited}
     unfinished = run(
-        f"SELECT id, parent, task, message, payload FROM {{triggers}} {siblings} WHERE parent_kind IS NULL"
+        f"SELECT id, parent, task, message, payload, inherited IS NULL FROM {{triggers}} {siblings} "
+        "WHERE parent_kind IS NULL"
     )
     jobs |= {id: tuple(call) for id, *call in unfinished}
+    ended = {call: each for call, each in ended.items() if not _has_twins(each, jobs)}
     retries = {}
     for id in sorted(jobs):
-        made_at = int(id[:13].replace("-", ""), 16) * 1000  # an id begins with its time in milliseconds
-        if (earlier := ended.get(jobs[id])) and earlier[0][0] < made_at and earlier[0][1] < id:
+        if (earlier := ended.get(jobs[id])) and _was_made_after(id, *earlier[0]):
             retries[id] = earlier.popleft()[1]
     return retries
 
 
-def _payload_in(definition: str | None) -> str:
-    return str(json.loads(definition or "{}").get("payload", "{}"))
+def _has_twins(ended: deque[tuple[int, str]], jobs: Container[str]) -> bool:
+    first, *others = ended
+    return not all(id in jobs and _was_made_after(id, *first) for _, id in others)
+
+
+def _was_made_after(id: str, ended_at: int, other: str) -> bool:
+    """An id begins with its time in milliseconds."""
+    return other < id and ended_at < int(id[:13].replace("-", ""), 16) * 1000
+
+
+def _given(definition: str | None) -> tuple[str, bool]:
+    """A job's payload, and whether it had nothing from its parent. A retry took over both."""
+    fields = json.loads(definition or "{}")
+    return fields.get("payload", "{}"), fields.get("inherited") is None
 
 
 def _told_by_their_children(prefix: str) -> dict[str, str]:
     """A step that was discarded, and then had another parent, was put back by the retry of the first."""
-    put_back = "t JOIN (SELECT DISTINCT id AS step FROM {history} WHERE retried_as = id) p ON p.step = t.id"
+    put_back = "t JOIN (SELECT DISTINCT id AS step, name AS called FROM {history} WHERE retried_as = id) p ON "
     parents = defaultdict(list)
     for query in (
-        f"SELECT id, parent_id FROM {{history}} {put_back} ORDER BY seq",
-        f"SELECT id, COALESCE(released_by, parent_id) FROM {{triggers}} {put_back}",
+        f"SELECT id, parent_id FROM {{history}} {put_back} step = id ORDER BY seq",
+        # Only a job's firing has its trigger's id.
+        f"SELECT step, parent_id FROM {{history}} {put_back} called = name AND step = trigger_id AND step <> id",
+        f"SELECT id, COALESCE(released_by, parent_id) FROM {{triggers}} {put_back} step = id",
     ):
         for id, parent in _run(prefix, query):
             parents[id].append(parent)
     changes = {new: old for each in parents.values() for old, new in itertools.pairwise(each) if new not in (old, None)}
     replaceable: set[str] = set()
     for some in chunks(sorted(filter(None, changes.values()))):
-        query = f"SELECT id FROM {{history}} WHERE id IN :ids AND {_UNSUCCESSFUL}"
+        query = f"SELECT id FROM {{history}} WHERE id IN :ids AND {_REPLACEABLE}"
         replaceable.update(_run(prefix, query, {"ids": list(some)}).scalars())
     return {new: old for new, old in changes.items() if old in replaceable}
 

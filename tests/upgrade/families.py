@@ -83,6 +83,18 @@ def fill(sim, app):
         sim.advance(1), sim.advance(1)
         chains.pause(chains.retry(job))
 
+    def discarded_step_run_by_hand(parent):
+        step = parent.then(ok)
+        step.then(ok)
+        sim.advance(1), sim.advance(1)
+        chains.retry(step)
+
+    def mended_firing():
+        recurring = Trigger("daily", flaky, schedule=Every(86_400), start_at=sim.now)
+        chains.schedule(recurring, Trigger("after daily", ok, after="daily"))
+        sim.advance(1)
+        mended(next(iter(chains.history(trigger="daily"))).id)
+
     def one_off_trigger():
         chains.schedule(Trigger("once", ok, after=chains.enqueue(ok)))
 
@@ -105,6 +117,9 @@ def fill(sim, app):
         lambda: mended(chain_of(ok, flaky, ok)[1], ends_well=False),
         lambda: mended(chain_of(flaky, ok, ok)[0], times=2),
         lambda: mended(chain_of(ok, doomed, ok)[1]),
+        lambda: discarded_step_run_by_hand(chains.enqueue(flaky)),
+        lambda: discarded_step_run_by_hand(chains.batch([ok, flaky])),
+        mended_firing,
         twins,
         retry_that_has_yet_to_run,
         one_off_trigger,
@@ -115,10 +130,24 @@ def fill(sim, app):
         sim.advance(1)
 
 
+def fill_with_lookalikes(sim, app):
+    """Nothing shows which step each of the last jobs is the retry of, if it is one."""
+    chains, (ok, bad, flaky) = sim.chains, map(app.signature, ("ok", "bad", "flaky"))
+    parent = chains.enqueue(ok)
+    parent.then(ok, on="failure")
+    parent.then(flaky).then(ok, pass_result=True, name="takes a result")
+    twin = parent.then(flaky)
+    (failure := parent.then(bad)).then(ok)
+    sim.advance(1), sim.advance(1)
+    app.is_mended = True
+    parent.then(ok, on="failure"), failure.then(ok, on="failure"), chains.retry(twin)
+    sim.advance(1)
+
+
 if __name__ == "__main__":
     ticks = itertools.count()
     with (
         Simulation(app := new_app(), START, store_url=sys.argv[1], table_prefix=sys.argv[2]) as sim,
         mock.patch("time.time_ns", lambda: int(sim.now.timestamp()) * 10**9 + next(ticks) * 1000),  # for the ids
     ):
-        fill(sim, app)
+        globals()[sys.argv[3]](sim, app)

@@ -18,7 +18,7 @@ from beatstore.db import versions
 from beatstore.db.database import Database
 from beatstore.engine import completions
 from beatstore.engine.history import Ending
-from celery_chains import Key, SchemaMismatch
+from celery_chains import InvalidTrigger, Key, SchemaMismatch
 from celery_chains.testing import Simulation
 from tests.db.test_schema import described
 from tests.support.brokers import new_broker, new_result_backend
@@ -248,10 +248,14 @@ def runs_now_and_in_the_end(sim):
     return now, runs()
 
 
-def test_work_is_in_the_runs_that_this_release_would_have_put_it_in(store, released):
-    script = [sys.executable, families.__file__, store.url, store.prefix]
+def fill_and_migrate(store, released, fill):
+    script = [sys.executable, families.__file__, store.url, store.prefix, fill.__name__]
     subprocess.run(script, env=os.environ | {"PYTHONPATH": str(released)}, check=True)
     Database(store.url, store.prefix).migrate()
+
+
+def test_work_is_in_the_runs_that_this_release_would_have_put_it_in(store, released):
+    fill_and_migrate(store, released, families.fill)
     with Simulation(app := families.new_app(), families.START) as sim:
         families.fill(sim, app)
         since, expected = sim.now, runs_now_and_in_the_end(sim)
@@ -259,6 +263,16 @@ def test_work_is_in_the_runs_that_this_release_would_have_put_it_in(store, relea
         now, in_the_end = runs_now_and_in_the_end(sim)
     assert now == expected[0]
     assert in_the_end == expected[1]
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+def test_no_step_counts_as_retried_by_a_guess_and_a_discarded_one_names_the_step_to_retry(store, released):
+    fill_and_migrate(store, released, families.fill_with_lookalikes)
+    with Simulation(families.new_app(), families.START, store_url=store.url, table_prefix=store.prefix) as sim:
+        assert [record.retried_as for record in sim.chains.history()] == [None] * 10
+        [step] = sim.chains.history(trigger="takes a result")
+        with pytest.raises(InvalidTrigger, match=f"Retry {step.parent_id} first"):
+            sim.chains.retry(step.id)
 
 
 def test_a_store_names_the_oldest_release_that_may_use_it(shop, store):
