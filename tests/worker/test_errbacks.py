@@ -48,6 +48,11 @@ def test_a_rejection_has_its_errback_called_although_its_process_dies(shop):
     assert (ending(shop, run), len(errors(shop, run, 1))) == (("failed", 1), 1)
 
 
+def test_a_plain_run_that_is_too_large_for_the_store_gets_its_requeue_from_celery(shop):
+    run = start(shop, "linked_late", "die", "return", extra="x" * 2**20)
+    assert (ending(shop, run), errors(shop, run, 0)) == (("succeeded", 2), [])
+
+
 def test_a_step_of_celerys_own_canvas_ends_its_firing_only_with_its_last_death(shop):
     def replaced(*acts):
         step = shop.call(*acts, task="linked_acked", task_id=celery.uuid(), immutable=True)

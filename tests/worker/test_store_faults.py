@@ -130,6 +130,20 @@ def test_an_outcome_that_neither_the_store_nor_the_disk_takes_is_kept(server):
         assert len(shop.runs(job)) == 1
 
 
+def test_a_plain_run_that_dies_while_the_store_is_down_gets_its_requeue_from_celery(server):
+    with new_shop(server, settings=QUICK | {"worker_lost_wait": 0.5}) as shop:
+        worker = shop.open(concurrency=1)
+        server.stop()
+        try:
+            worker.wait_for_log("The store is")
+            run = shop.call("die", "return", task="linked_late").delay()
+            worker.wait_for_log(f"[{run.id}] succeeded")
+        finally:
+            server.start()
+        shop.journal.wait_for(event="on_success", parent=run.id)
+        assert len(shop.runs(run)) == 2
+
+
 FILLS_UP = """
 import sqlalchemy
 
