@@ -92,11 +92,25 @@ def test_a_plain_run_is_adopted_again_only_by_the_process_that_has_tried_before(
     assert [each and each.id for each in adopted] == ["id", "id", False]
 
 
-def test_a_plain_run_that_the_broker_keeps_delivering_is_recovered_as_often_as_any_other(office):
+@pytest.fixture
+def deliver(office):
+    """Has a worker adopt a plain run with `acks_late`."""
+
     def deliver(retries=0, redelivered=True):
         run = claims.PlainRun("task", None, "{}", retries, redelivered, None, None)
         return office.run(lambda tx: claims.adopt(tx, "id", run, claims.Claimant(new_id(), "worker", True)))
 
+    return deliver
+
+
+def test_a_plain_run_that_both_the_store_and_the_broker_bring_back_runs_again_once(office, deliver):
+    first = deliver(redelivered=False)
+    office.end(Report(ReportKind.DIED, "id", first.token, 1, Ending(Outcome.LOST, "It died.")), "lost")
+    assert office.run(lambda tx: claims.claim(tx, "id", 2, claims.Claimant(new_id(), "worker", True)))
+    assert deliver() is False
+
+
+def test_a_plain_run_that_the_broker_keeps_delivering_is_recovered_as_often_as_any_other(office, deliver):
     *_, last = runs = [deliver(redelivered=False), deliver(), deliver(), deliver()]
     assert ([each.attempt for each in runs], deliver()) == ([1, 2, 3, 4], False)
     office.end(Report(ReportKind.DIED, "id", last.token, 4, Ending(Outcome.LOST, "It died.")), "lost")

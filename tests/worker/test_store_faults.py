@@ -135,7 +135,7 @@ def test_a_plain_run_that_dies_while_the_store_is_down_gets_its_requeue_from_cel
         worker = shop.open(concurrency=1)
         server.stop()
         try:
-            worker.wait_for_log("The store is")
+            worker.wait_for_log("Waiting for it.")
             run = shop.call("die", "return", task="linked_late").delay()
             worker.wait_for_log(f"[{run.id}] succeeded")
         finally:
