@@ -134,7 +134,7 @@ def _adopt_late(tx: Tx, report: Report, run: PlainRun) -> None:
     unheard_death = report.kind == ReportKind.DIED and tx.get(FiringRow, report.id, "lock") is None
     if unheard_death or report.kind in (ReportKind.ENDED, ReportKind.REVOKED):
         by = Claimant(report.token, "", recover=run.next_message is not None, again=True)
-        adopted = claims.adopt(tx, report.id, replace(run, redelivered=False, is_limited=False), by)
+        adopted = claims.adopt(tx, report.id, replace(run, is_limited=False), by)
         if isinstance(adopted, FiringRow):
             adopted.linked = 1
 

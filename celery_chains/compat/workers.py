@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import celery
+from billiard.einfo import ExceptionInfo
 from celery import states
 from celery.concurrency import prefork, solo
 from celery.concurrency.base import BasePool
@@ -42,6 +43,14 @@ class RequestMixin(Request):
     def is_active(self) -> bool:
         return self in state.active_requests
 
+    @property
+    def whole_request(self) -> dict[str, Any]:
+        """Unlike `request_dict`, with its callbacks and its place in a canvas."""
+        context = self._context  # type: ignore[attr-defined]
+        return self.request_dict | {
+            name: getattr(context, name) for name in ("callbacks", "errbacks", "chain", "chord")
+        }
+
     def give_way_to_twin(self) -> None:
         """Take it off the worker's lists. They hold one request for each id, and `terminate` must find a twin."""
         state.task_ready(self)
@@ -54,8 +63,13 @@ class RequestMixin(Request):
         context = self._context  # type: ignore[attr-defined]
         self.task.backend.mark_as_failure(self.id, error, request=context, store_result=self.store_errors)
 
-    def on_retried_after_death(self, error: Exception) -> None:
-        """Called when Celery has sent the retry that `retry_on_worker_lost` asks for."""
+    def on_sent_again(self) -> None:
+        """Called when Celery has requeued the message, or sent the retry that `retry_on_worker_lost` asks for."""
+
+    def reject(self, requeue: bool = False) -> None:
+        if requeue and not self.acknowledged:
+            self.on_sent_again()
+        super().reject(requeue)
 
     def ask_backend(self, ask: Callable[[], Any]) -> Any:
         """Called as Celery asks the result backend whether a task whose process has died had succeeded."""
@@ -64,10 +78,10 @@ class RequestMixin(Request):
     def _success_was_stored(self) -> Any:  # only Celery 5.7 and later call it
         return self.ask_backend(super()._success_was_stored)  # type: ignore[misc]
 
-    def _retry_worker_lost(self, error: Exception, *args: Any) -> bool:  # only Celery 5.7 and later call it
-        retried: bool = super()._retry_worker_lost(error, *args)  # type: ignore[misc]
+    def _retry_worker_lost(self, *args: Any) -> bool:  # only Celery 5.7 and later call it
+        retried: bool = super()._retry_worker_lost(*args)  # type: ignore[misc]
         if retried:
-            self.on_retried_after_death(error)
+            self.on_sent_again()
         return retried
 
 
@@ -143,6 +157,8 @@ def on_result(request: Any, callback: Callable[[Any, Any], None]) -> None:
 
     def on_success(result: Any, **kwargs: Any) -> Any:
         own: Any = held()
+        if isinstance(result, ExceptionInfo):  # of `sys.exit` outside prefork, which Celery would never acknowledge
+            return own.on_failure(result)
         failed, value, runtime = result
         if isinstance(runtime, _Death):
             return own.on_failure(value)

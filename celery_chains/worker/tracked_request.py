@@ -30,7 +30,7 @@ class TrackedRequest(workers.RequestMixin):
     #: The receiver's messages that a task's own Strategy has yet to pass on.
     may_bypass: weakref.WeakSet[Any]
     delivery: Delivery | None = None
-    left_pool = _failing = _has_looked = False
+    left_pool = _failing = _has_looked = _is_sent_again = False
     #: What its task had reported when the pool failed it. That state must not go over the task's own.
     _last_report: Report | None = None
 
@@ -40,16 +40,15 @@ class TrackedRequest(workers.RequestMixin):
 
     def report(self, kind: ReportKind, ending: Ending) -> None:
         if self.delivery is not None:
-            self.worker_node.report(self.delivery, self.task, self.request_dict, kind, ending)
+            self.worker_node.report(self.delivery, self.task, self.whole_request, kind, ending)
 
     def may_be_retried(self) -> bool:
         """Whether Celery, which is slower than we are to notice a dead process, has yet to decide on a retry."""
         retries = self.delivery and self.delivery.plain and getattr(self.task, "retry_on_worker_lost", False)
         return bool(retries) and (self.is_active or self._failing)
 
-    def on_retried_after_death(self, error: Exception) -> None:
-        if self.delivery and self.delivery.plain:
-            self.report(ReportKind.LET_GO, Ending(Outcome.LOST, error_text(error)))
+    def on_sent_again(self) -> None:
+        self._is_sent_again = True
 
     def on_accepted(self, *args: Any, **kwargs: Any) -> None:
         self.may_bypass.discard(self.message)
@@ -71,12 +70,12 @@ class TrackedRequest(workers.RequestMixin):
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         if (delivery := self.delivery) is None:
             return super().on_failure(exc_info, *args, **kwargs)
-        error, task = tasks.error_in(exc_info), self.task
+        error = tasks.error_in(exc_info)
         # A process that once survived `terminate` is called terminated when it dies, under whichever task.
         asked = self.was_stopped
         raised = kwargs.get("return_ok")  # by the task itself, as when it has waited for one that died
         died = isinstance(error, WorkerLostError | Terminated) and not asked and not raised
-        torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit(), which Celery never retries
+        torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit()
         self.left_pool = True
         overran = isinstance(error, TimeLimitExceeded) and not raised
         if (died or torn_down or overran) and self._let_ending_stand(error):
@@ -85,11 +84,12 @@ class TrackedRequest(workers.RequestMixin):
         try:
             if (died or torn_down) and self._is_recovered_by_the_store(delivery):
                 return self._leave_to_the_store(delivery, error)
-            comes_back = (task.acks_late and task.reject_on_worker_lost) or getattr(task, "retry_on_worker_lost", False)
-            if (torn_down or (died and not comes_back)) and not self._last_report:
-                self._report_death(delivery, error, is_last=True)
-            with self._sparing_the_backend():
-                return super().on_failure(exc_info, *args, **kwargs)
+            try:
+                with self._sparing_the_backend():
+                    return super().on_failure(exc_info, *args, **kwargs)
+            finally:
+                if (died or torn_down) and not self._last_report:
+                    self._report_death(delivery, error, is_last=not self._is_sent_again)
         finally:
             self._failing = False
             self.give_way_to_twin()
@@ -102,7 +102,7 @@ class TrackedRequest(workers.RequestMixin):
             return False
         if task.reject_on_worker_lost and self.worker_node.dispatcher.in_outage:  # plain runs go on meanwhile
             return False
-        return rerunning.same_again(task, self.request_dict, delivery.serializer(task)) is not None
+        return rerunning.same_again(task, self.whole_request, delivery.serializer(task)) is not None
 
     def _leave_to_the_store(self, delivery: Delivery, error: BaseException) -> None:
         """The next attempt may be running by now. Celery would store a failure over it, or send its own."""
@@ -118,7 +118,7 @@ class TrackedRequest(workers.RequestMixin):
         if delivery.step_of and is_last:
             self.worker_node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
         if delivery.plain:  # the store may have been down when it began
-            self.report(ReportKind.DIED, ending)
+            self.report(ReportKind.LET_GO if self._is_sent_again else ReportKind.DIED, ending)
 
     def _call_errbacks(self, error: BaseException) -> None:
         with self._sparing_the_backend():

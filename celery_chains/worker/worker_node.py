@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
 from beatstore.db.transaction import Tx
@@ -89,6 +90,7 @@ class WorkerNode(Node):
     def report(self, delivery: Delivery, task: Any, request: dict[str, Any], kind: ReportKind, ending: Ending) -> None:
         if delivery.header or delivery.plain:
             plain = rerunning.plain_run(task, request, delivery.serializer(task)) if delivery.plain else None
+            plain = plain and replace(plain, redelivered=False)  # this must not end some other delivery's run
             unclaimed = bool(delivery.header and delivery.header.follows)
             self.submit(delivery.report(kind, request["id"], ending, plain=plain, unclaimed=unclaimed))
         if delivery.step_of and kind in (ReportKind.ENDED, ReportKind.REVOKED):

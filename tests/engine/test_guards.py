@@ -110,6 +110,13 @@ def test_a_plain_run_that_both_the_store_and_the_broker_bring_back_runs_again_on
     assert deliver() is False
 
 
+def test_a_redelivery_that_ran_in_an_outage_ends_the_run_that_the_store_still_has(office, deliver):
+    deliver(redelivered=False)
+    again = claims.PlainRun("task", None, "{}", 0, True, None, None)
+    office.end(Report(ReportKind.ENDED, "id", new_id(), 0, Ending(Outcome.SUCCEEDED), plain=again))
+    assert [(record.outcome, record.attempts) for record in office.chains.history()] == [("succeeded", 2)]
+
+
 def test_a_plain_run_that_the_broker_keeps_delivering_is_recovered_as_often_as_any_other(office, deliver):
     *_, last = runs = [deliver(redelivered=False), deliver(), deliver(), deliver()]
     assert ([each.attempt for each in runs], deliver()) == ([1, 2, 3, 4], False)

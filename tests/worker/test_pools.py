@@ -26,6 +26,9 @@ def test_firings_end_in_every_pool(shop, pool):
         shop.ended(job, outcome, state)
         assert {run["pid"] for run in shop.runs(job)} == {worker.pid}
 
+    exiting = [shop.enqueue("exit", task="late", options=here) for _ in range(5)]  # more runs than it prefetches
+    assert [shop.ended(job, "lost", "FAILURE").attempts for job in exiting] == [4] * 5
+
     listening = shop.started("listen", options=here)
     listening.cancel(terminate=True)
     shop.ended(listening, "cancelled", "REVOKED")

@@ -1,6 +1,8 @@
 """A store that answers and is not well: read-only, silent, out of connections, or behind after a failover."""
 
+import psutil
 import pytest
+from celery import uuid
 
 from celery_chains import Every, Trigger
 from tests.support.relay import Relay
@@ -130,18 +132,26 @@ def test_an_outcome_that_neither_the_store_nor_the_disk_takes_is_kept(server):
         assert len(shop.runs(job)) == 1
 
 
-def test_a_plain_run_that_dies_while_the_store_is_down_gets_its_requeue_from_celery(server):
+def test_a_plain_run_that_dies_while_the_store_is_down_runs_again_once_and_keeps_its_callback(server):
     with new_shop(server, settings=QUICK | {"worker_lost_wait": 0.5}) as shop:
-        worker = shop.open(concurrency=1)
+        worker, callback = shop.open(concurrency=2), shop.call("return", immutable=True, task_id=uuid())
+        adopted = shop.call("hold", "return", task="linked_late").delay()
+        [first] = shop.journal.wait_for(event="ran", id=adopted.id)
         server.stop()
         try:
             worker.wait_for_log("Waiting for it.")
-            run = shop.call("die", "return", task="linked_late").delay()
-            worker.wait_for_log(f"[{run.id}] succeeded")
+            psutil.Process(first["pid"]).kill()
+            requeued = shop.call("die", "return", task="linked_late").delay()
+            left_to_the_store = shop.call("die", "return", task="linked_acked", link=callback).delay()
+            for run in (adopted, requeued):
+                worker.wait_for_log(f"[{run.id}] succeeded")
+            worker.wait_for_log(f"[{left_to_the_store.id}] died")
         finally:
             server.start()
-        shop.journal.wait_for(event="on_success", parent=run.id)
-        assert len(shop.runs(run)) == 2
+        for run in (adopted, requeued, left_to_the_store):
+            shop.journal.wait_for(event="on_success", parent=run.id)
+            assert len(shop.runs(run)) == 2
+        shop.journal.wait_for(event="ran", id=callback.id)
 
 
 FILLS_UP = """
