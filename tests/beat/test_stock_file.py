@@ -1,5 +1,6 @@
 """Switching from the stock scheduler and back."""
 
+import dbm
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,8 @@ def test_starting_leaves_the_file_as_it_is_even_beside_a_running_stock_scheduler
     before = contents(world)
     world.beat(build(world))
     assert contents(world) == before
-    assert (world.chains().get("weekly").next_fire_at - world.start).total_seconds() == 7 * DAY
+    if dbm.whichdb(world.filename) != "dbm.ndbm":  # which writes nothing until it is closed
+        assert (world.chains().get("weekly").next_fire_at - world.start).total_seconds() == 7 * DAY
 
 
 def test_a_file_of_another_zone_is_passed_over_as_the_stock_scheduler_would(world):
