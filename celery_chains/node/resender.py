@@ -84,9 +84,10 @@ class Resender:
         """For a copy that has just arrived: whether a worker that does not report may have had the first message.
 
         Such a worker may have come after the sender's look, and taken it from a backlog. All that was sent before the
-        copy has left the broker by now, so one more look serves for all of their copies.
+        copy has left the broker by now, so one more look serves for all of their copies. A redelivery needs none:
+        a worker that gives a message back is on its way out.
         """
-        app, sent_at = header.app or self.app, header.copy_of or 0
+        app, sent_at = header.app or self.app, header.copy_of or header.taken_at
 
         def was_seen(tx: Tx) -> bool:
             seen = sightings.on_queue(tx, app, header.queue or "")

@@ -109,10 +109,12 @@ class Receiver:
         if suspect and not self.node.is_wanted(id, header):
             log(logging.INFO, f"Dropped a message of {task}[{id}]: another delivery has had this attempt.")
             return True
-        return header.copy_of is not None and self._might_repeat(message, header)
+        # Even a worker that acknowledges early may run a task, and stop before it has told the broker.
+        came_before = header.copy_of is not None or bool(redelivered and not header.follows)
+        return came_before and self._might_repeat(message, header)
 
     def _might_repeat(self, message: Any, header: FiringHeader) -> bool | None:
-        """Whether a copy must not run, since the first message may have run unclaimed. The store then decides."""
+        """Whether a copy or a redelivery must not run, since it may have run unclaimed. The store then decides."""
         id, task = _id_of(message), message.headers.get("task")
         resender = self.node.upkeep.resender
         check = partial(resender.may_have_run, header)

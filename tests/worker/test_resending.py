@@ -146,7 +146,7 @@ def test_a_backlog_that_stands_still_is_not_written_to_and_gains_few_copies():
 
 
 ROLLED_BACK = """
-import os
+import threading
 from celery import Celery
 from tests.support.journal import note
 
@@ -155,6 +155,11 @@ app = Celery("shop")
 @app.task(bind=True, name="shop.act")
 def act(self, *_):
     note(event="ran", id=self.request.id)
+
+@app.task(bind=True, name="shop.late", acks_late=True)
+def late(self, *_):
+    note(event="ran", id=self.request.id)
+    threading.Event().wait()
 """
 
 
@@ -203,6 +208,19 @@ def test_a_firing_that_a_worker_which_does_not_report_has_taken_is_lost_and_neve
         assert (record.outcome, "rolled@back" in record.reason, len(shop.runs(job))) == ("lost", True, 1)
         doctor = shop.celery("chains", "doctor", "--json")
         assert (doctor.wait(), "rolled@back" in doctor.logs()) == (1, True)
+
+
+def test_what_such_a_worker_has_run_and_not_acknowledged_is_not_repeated_when_the_broker_delivers_it_again():
+    with new_shop("sqlite", "rabbitmq") as shop:
+        shop.open().stop()
+        old = rolled_back(shop)
+        wait_until(lambda: shop.read(lambda tx: tx.rows("SELECT 1 FROM {sightings}")))
+        job = shop.started("hold", "return", task="late")
+        old.kill()
+        shop.worker()
+        record = job.wait(TIMEOUT)
+        assert (record.outcome, len(shop.runs(job))) == ("lost", 1)
+        assert "rolled@back" in record.reason
 
 
 def test_what_such_a_worker_took_from_a_scheduler_that_died_before_its_mark_is_not_repeated():
