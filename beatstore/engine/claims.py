@@ -36,8 +36,8 @@ class Claimant(NamedTuple):
     token: str
     node: str
     recover: bool
-    #: Whether this process has tried before. Its token is then there already, if the connection broke after the commit.
-    #: Otherwise that token is a dead process's, whose delivery Celery's pool has given to this one.
+    #: Whether a claim that has its token is its own: from a try whose connection broke, or made for it by its worker.
+    #: Otherwise it may be a dead process's, whose delivery Celery's pool has given to this one.
     again: bool = False
 
 

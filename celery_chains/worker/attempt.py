@@ -109,7 +109,8 @@ class Attempt:
 
     def _claimant(self) -> Claimant:
         """For one try."""
-        delivery, again, self._has_tried = self.delivery, self._has_tried, True
+        delivery, marker = self.delivery, self.spool.marker
+        again, self._has_tried = self._has_tried or marker is None or marker.exists, True
         recover = rerunning.recovers(self.task) if delivery.header else bool(self.task.acks_late)
         return Claimant(delivery.token, delivery.worker_info.node, recover, again)
 

@@ -81,6 +81,10 @@ class Marker:
         self._number: int | None = None
         self._room_used = 0
 
+    @property
+    def exists(self) -> bool:
+        return self._number is not None
+
     def hold(self, token: str) -> bool:
         """Mark the token as running here. Returns False instead if a pool process has had it before."""
         if os.name == "posix":

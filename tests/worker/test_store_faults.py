@@ -74,6 +74,25 @@ def test_a_task_runs_although_its_connection_broke_after_its_claim_was_committed
         assert shop.ended(shop.enqueue("return"), "succeeded").attempts == 1
 
 
+SLOW_TO_CLAIM = """
+from celery_chains.worker.attempt import Attempt
+
+def claim(self, usual=Attempt.claim):
+    wait_until(lambda: any(firing.id == self.id for firing in chains.running()))
+    return usual(self)
+
+Attempt.claim = claim
+"""
+
+
+@pytest.mark.parametrize("pool", ["prefork", "solo"])
+def test_a_task_runs_although_it_was_so_slow_to_claim_that_its_worker_did_it(pool):
+    with new_shop(settings=NO_RESENDS, source=in_nodes(SLOW_TO_CLAIM)) as shop:
+        shop.open(concurrency=1, pool=pool)
+        job = shop.chains.enqueue(shop.call("return"))
+        assert (job.wait(TIMEOUT).outcome, len(shop.runs(job))) == ("succeeded", 1)
+
+
 def test_a_worker_that_can_get_no_connection_is_not_declared_dead(server):
     server.sql("CREATE ROLE limited LOGIN IN ROLE test")
     with new_shop(server, settings=MORTAL) as shop:
