@@ -103,6 +103,7 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
             started_at=big, claimed_at=big, reason=text, sender=name, run_id=name, leases=number,
             is_step=flag, canvas=word, next_step=number, progress=text, retry_of=name, copy_of=big,
             exclusive_id=key, limits=text, limits_at=big, turn=big, holds=number, line=digest, backfill=flag,
+            on_death=text,
         ),
     )
     for column in ("trigger_id", "send_at", "expires_at", "node", "run_id", "holds"):
@@ -119,6 +120,7 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
             parent_id=name, root_id=name, batch_id=uuid, batch_index=number, message=text, result=text,
             payload_error=text, result_error=text, definition=text, sender=name, run_id=name,
             is_step=flag, canvas=word, run_at=big, cause_id=name, failure=text, retry_of=name, retried_as=name,
+            was_resent=flag,
         ),
     )
     index(history, "id")

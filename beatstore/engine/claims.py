@@ -8,7 +8,8 @@ from beatstore.db.transaction import Tx, chunks
 from beatstore.engine import history, outbox
 from beatstore.engine.agenda import Agenda
 from beatstore.model import Outcome
-from beatstore.model.rows import ALL_PAUSED, FiringRow
+from beatstore.model.keys import is_random
+from beatstore.model.rows import ALL_PAUSED, FiringRow, RecordRow
 from beatstore.model.states import Cancel
 from beatstore.model.transitions import Transition
 
@@ -20,7 +21,7 @@ _COLUMNS = (
 _CLAIMED = _COLUMNS.split(", ")
 _CLAIM = (
     f"UPDATE {{firings}} SET {Transition.CLAIM.sql_change}, attempt = :attempt, token = :token, node = :node, "
-    "started_at = COALESCE(started_at, {now}), claimed_at = {now}, "
+    "started_at = COALESCE(started_at, {now}), claimed_at = {now}, on_death = :on_death, "
     # The store may have no message to send again for a plain run, whatever the task that replaced it allows.
     "recover = (recover OR :recover AND (trigger_id IS NOT NULL OR next_message IS NOT NULL)), "
     "send_at = NULL, copy_of = NULL, overdue_at = NULL, expires_at = NULL "
@@ -39,6 +40,7 @@ class Claimant(NamedTuple):
     #: Whether a claim that has its token is its own: from a try whose connection broke, or made for it by its worker.
     #: Otherwise it may be a dead process's, whose delivery Celery's pool has given to this one.
     again: bool = False
+    on_death: str | None = None
 
 
 @dataclass
@@ -55,6 +57,11 @@ class PlainRun:
     age: int = 0  # how long ago it started
     app: str | None = None  # of its worker
     is_limited: bool = False
+    recoveries: int = 0  # that workers have given it through the broker, while the store was down
+
+    @property
+    def attempt(self) -> int:
+        return self.retries + self.recoveries + 1
 
 
 def claim(tx: Tx, id: str, attempt: int, by: Claimant, follows: bool = False) -> FiringRow | None:
@@ -129,7 +136,7 @@ def adopt(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool:
 
 
 def _adopt_new(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool:
-    firing = FiringRow(id, run.task, tx.now - run.age, attempt=run.retries + 1)
+    firing = FiringRow(id, run.task, tx.now - run.age, attempt=run.attempt, recoveries=run.recoveries)
     firing.parent_id, firing.root_id, firing.sender = run.parent_id, run.root_id, run.app
     _take(tx, firing, run, by)
     # Inserted before history is read: a twin that is just finishing holds this key until its record is there.
@@ -142,17 +149,23 @@ def _adopt_new(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool
         firing.grp, firing.name, firing.scheduled_at = record.grp, record.name, record.scheduled_at or tx.now
         tx.save(firing)
         return firing
-    # It reuses an id, or is the retry that an attempt had sent before it was lost.
-    is_new = not run.redelivered or (record.outcome == Outcome.LOST and run.retries >= record.attempts)
+    is_new = not (run.redelivered and _is_repeat(run, record))
     if is_new and run.is_limited:
         return firing  # which cannot run unchecked
     outbox.remove(Agenda(tx), firing)
     return is_new
 
 
+def _is_repeat(run: PlainRun, record: RecordRow) -> bool:
+    """Whether a redelivery is of the run that has this record."""
+    if record.outcome == Outcome.LOST:  # an attempt may have sent a retry before it died
+        return run.retries < record.attempts
+    return bool(record.was_resent) or is_random(record.id)  # a caller that chooses ids may have used this one again
+
+
 def _take(tx: Tx, firing: FiringRow, run: PlainRun, by: Claimant) -> None:
     Transition.ADOPT.apply(firing)
-    firing.token, firing.node, firing.recover = by.token, by.node, by.recover
+    firing.token, firing.node, firing.recover, firing.on_death = by.token, by.node, by.recover, by.on_death
     firing.message, firing.next_message, firing.retries = run.message, run.next_message, run.retries
     firing.started_at, firing.claimed_at = firing.started_at or tx.now - run.age, tx.now
     firing.send_at = firing.copy_of = firing.overdue_at = firing.expires_at = firing.line = None

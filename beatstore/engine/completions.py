@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, replace
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import canvases, claims, endings, history, lookup, outbox
+from beatstore.engine import canvases, claims, endings, handlers, history, inheritance, lookup, outbox
 from beatstore.engine.children import AWAITING_ONLY
 from beatstore.engine.claims import MAX_RECOVERIES, Claimant, PlainRun
 from beatstore.engine.history import Ending
@@ -59,6 +59,8 @@ class Report:
     unclaimed: bool = False  # it ran, and the store does not have its claim
     needs_requeue: bool = False  # it is let go, and its worker has yet to give its message back
     needs_errbacks: bool = False  # it failed, and its errbacks may not all have been called
+    on_death: str | None = None  # of a death, in case the store does not have its claim
+    untracked: bool = False  # it is no ending, but says that the store takes no note of this run
 
     @classmethod
     def not_started(
@@ -97,7 +99,9 @@ def record(tx: Tx, report: Report) -> bool:
     if report.plain:
         _adopt_late(tx, report, report.plain)
     if report.unclaimed:
-        claims.claim(tx, report.id, report.attempt, Claimant(report.token, "", False), follows=True)
+        claims.claim(
+            tx, report.id, report.attempt, Claimant(report.token, "", False, on_death=report.on_death), follows=True
+        )
     children: dict[str, list[TriggerRow]] = {}
     if (
         tx.channel.pipelined and report.trigger_id and report.kind == ReportKind.ENDED
@@ -118,7 +122,9 @@ def record(tx: Tx, report: Report) -> bool:
         outbox.give_back(settlement, firing)
         replaced = report.kind == ReportKind.REPLACED and not firing.cancel
         if ending := _replace(settlement, firing, trigger, report) if replaced else _apply(settlement, firing, report):
-            endings.end_firing(settlement, firing, trigger, ending)
+            ended = endings.end_firing(settlement, firing, trigger, ending)
+            if report.kind == ReportKind.DIED and firing.on_death:
+                handlers.start(settlement, firing.on_death, inheritance.shared_about(tx, ended))
     return True
 
 
@@ -130,13 +136,17 @@ def _announce_again(tx: Tx, report: Report) -> None:
 
 def _adopt_late(tx: Tx, report: Report, run: PlainRun) -> None:
     """Make a firing of a plain run that began while the store was down, or never began."""
-    # If a dead run was adopted in time, its death may have been dealt with already.
-    unheard_death = report.kind == ReportKind.DIED and tx.get(FiringRow, report.id, "lock") is None
+    unheard_death = report.kind == ReportKind.DIED and _is_news(tx.get(FiringRow, report.id, "lock"), run)
     if unheard_death or report.kind in (ReportKind.ENDED, ReportKind.REVOKED):
-        by = Claimant(report.token, "", recover=run.next_message is not None, again=True)
+        by = Claimant(report.token, "", recover=run.next_message is not None, again=True, on_death=report.on_death)
         adopted = claims.adopt(tx, report.id, replace(run, is_limited=False), by)
         if isinstance(adopted, FiringRow):
             adopted.linked = 1
+
+
+def _is_news(firing: FiringRow | None, run: PlainRun) -> bool:
+    """Whether the store has yet to hear of this run. If it was adopted in time, its death may have been dealt with."""
+    return firing is None or not firing.tracked or (firing.trigger_id is None and run.retries > firing.retries)
 
 
 def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None:
@@ -150,6 +160,8 @@ def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None
     if firing.cancel:
         return replace(ending, outcome=Outcome.CANCELLED, reason=firing.reason)
     if report.kind == ReportKind.DIED:
+        if report.plain and firing.next_message is None:  # its worker has not given it back to the broker
+            firing.recover = False
         return _after_death(work, firing, str(ending.reason))
     if report.kind == ReportKind.REFUSED:
         firing.refusals += 1

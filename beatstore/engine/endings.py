@@ -13,7 +13,7 @@ from beatstore.model.states import ParentKind, Stage
 from beatstore.model.transitions import Transition
 
 
-def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, ending: Ending) -> None:
+def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, ending: Ending) -> RecordRow:
     """Turn a firing into its record. `trigger` is None for a plain run, or if it has been removed."""
     tx = work.tx
     record = history.of_firing(ended, ending, tx.now, trigger)
@@ -34,7 +34,7 @@ def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, endin
         work.freed.append(ended.exclusive_id)
     if record.outcome == Outcome.NOT_EXECUTED:
         _not_executed(work, record, trigger)
-        return
+        return record
     fires_again = trigger is not None and _move_past(work, trigger, record)
     if ended.trigger_id and trigger is None and record.outcome == Outcome.LOST:
         fires_again = bool(firing.unfinished(tx, [ended.trigger_id])[ended.trigger_id])
@@ -46,6 +46,7 @@ def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, endin
         work.under_way.add(ended.batch_id)
         work.members[ended.batch_id].append(record.outcome == Outcome.SUCCEEDED)
     follow_links(work, record, below)
+    return record
 
 
 def follow_links(work: Agenda, ended: RecordRow, below: links.Followed) -> None:

@@ -92,6 +92,7 @@ def of_firing(firing: FiringRow, ending: Ending, now: int, trigger: TriggerRow |
         cause_id=ending.cause_id,
         failure=ending.failure,
         retry_of=firing.retry_of,
+        was_resent=(firing.trigger_id is None and firing.sends > 0) or None,
     )
 
 

@@ -49,7 +49,7 @@ def queue(work: Agenda, firing: FiringRow, due: int) -> None:
     tx = work.tx
     Transition.QUEUE.apply(firing)
     firing.send_at, firing.sent_at, firing.overdue_at = due, None, None
-    firing.token = firing.node = firing.progress = None
+    firing.token = firing.node = firing.progress = firing.on_death = None
     firing.sends += 1
     if firing.limits and not firing.holds:
         if due <= tx.now and may_send(tx):

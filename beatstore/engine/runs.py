@@ -4,19 +4,16 @@ A run keeps no counts. It is open while any step can still run, which is asked u
 can see for itself that the run goes on, as in each hop and each member but the last, does not touch the row.
 """
 
-import json
 from collections.abc import Sequence
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import history, inheritance, outbox, pauses, run_rows, timing
+from beatstore.engine import handlers, history, inheritance, outbox, pauses, run_rows
 from beatstore.engine.agenda import Agenda
 from beatstore.model import Outcome, new_id
 from beatstore.model.choices import combined
 from beatstore.model.events import EventKind
 from beatstore.model.rows import ALL_PAUSED, BatchRow, RecordRow, RunRow, TriggerRow
 from beatstore.model.states import Paused, Stage
-from beatstore.model.text import to_json
-from beatstore.model.transitions import Transition
 
 #: The condition on a trigger `t` that it is a step of the run `:run`. A recurring one begins runs of its own.
 IS_STEP = "t.run_id = :run AND t.schedule IS NULL AND t.live_schedule IS NULL"
@@ -137,15 +134,9 @@ def _report_late(work: Agenda, run: RunRow) -> None:
 
 
 def _start_handler(work: Agenda, run: RunRow, handler: str | None, cause: RecordRow | None) -> None:
-    """It is a job of its own. Its task sees the run, and the step that failed as its parent."""
+    """Its task sees the run, and the step that failed as its parent."""
     if handler is not None:
-        tx, id = work.tx, new_id()
-        job = TriggerRow(id, id, **json.loads(handler), is_job=True, created_at=tx.now)
-        job.inherited = to_json((inheritance.shared_about(tx, cause) if cause else {}) | {"run": run.id})
-        Transition.SCHEDULE.apply(job)
-        timing.set_first_slot(tx, job)
-        tx.add(job)
-        work.wake(job)
+        handlers.start(work, handler, (inheritance.shared_about(work.tx, cause) if cause else {}) | {"run": run.id})
 
 
 def due(tx: Tx, limit: int) -> list[str]:

@@ -1,6 +1,7 @@
 """What things are called: a trigger's key, and ids."""
 
 import os
+import re
 import time
 from dataclasses import dataclass
 
@@ -14,6 +15,11 @@ def new_id() -> str:
     milliseconds, rest = divmod(time.time_ns(), 1_000_000)
     clock, noise = f"{milliseconds:012x}", os.urandom(8).hex()
     return f"{clock[:8]}-{clock[8:]}-7{rest * 4096 // 1_000_000:03x}-a{noise[:3]}-{noise[3:15]}"
+
+
+def is_random(id: str) -> bool:
+    """Whether it is an id as Celery or the store draws them, which no second call will have."""
+    return bool(re.fullmatch(r"[0-9a-f]{8}-[0-9a-f]{4}-[47][0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}", id))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -237,6 +237,7 @@ class FiringRow(Row):
     claimed_at: int | None = None
     next_step: int | None = None  # of its canvas, the position of the first that it has yet to start
     progress: str | None = None  # JSON: what its task has said of that
+    on_death: str | None = None  # JSON: the columns of a job to store if this attempt's death ends it
     holds: Holds | None = None
     line: str | None = None  # while it is blocked
     cancel: Cancel = Cancel.NO
@@ -269,7 +270,7 @@ class FiringRow(Row):
         return self.state in (FiringState.PENDING, FiringState.BLOCKED, FiringState.SENT)
 
     def weight(self) -> int:
-        return 500 + len(self.message or "") + len(self.payload) + len(self.inherited or "")
+        return 500 + sum(len(text or "") for text in (self.message, self.payload, self.inherited, self.on_death))
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -309,6 +310,7 @@ class RecordRow(Row):
     failure: str | None = None  # JSON: the traceback, and the exception as Celery's backends keep one
     retry_of: str | None = None
     retried_as: str | None = None  # what counts in its place: a new job, or itself once more
+    was_resent: bool | None = None  # of a plain run: the store has sent a message for it, beside its caller's
 
     seq: int = 0
     # Only the transaction that makes it knows the rest.

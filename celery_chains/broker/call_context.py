@@ -8,7 +8,7 @@ from typing import Any
 from celery.app.task import Context as Request
 from celery.utils.saferepr import saferepr
 
-from celery_chains.broker.header import DELIVERY, ERRBACK, HEADER
+from celery_chains.broker.header import DELIVERY, ERRBACK, HEADER, RECOVERIES
 
 # Sentry keeps a copy of the headers under the name "headers".
 _TRACE = re.compile(
@@ -23,7 +23,15 @@ _OF_ONE_MESSAGE = re.compile(
 @functools.cache
 def _celerys_own(app: Any) -> frozenset[str]:
     return frozenset(
-        {*app.amqp.as_task_v2("id", "name").headers, *vars(Request), "compression", HEADER, DELIVERY, ERRBACK}
+        {
+            *app.amqp.as_task_v2("id", "name").headers,
+            *vars(Request),
+            "compression",
+            HEADER,
+            DELIVERY,
+            ERRBACK,
+            RECOVERIES,
+        }
     ) - {"headers"}
 
 

@@ -11,6 +11,8 @@ HEADER = "chains"
 DELIVERY = "chains_delivery"
 #: Marks a canvas's `link_error`, whose first arguments its worker makes.
 ERRBACK = "chains_errback"
+#: Counts how often workers have sent a plain run again after its death, while the store was down.
+RECOVERIES = "chains_recoveries"
 
 
 class FiringHeader(NamedTuple):

@@ -82,7 +82,7 @@ def wrap_tracer(task: Any, wrapper: type[Any]) -> None:
     task.__trace__ = tracer
 
 
-def new_tracer(task: Any, app: Any, hostname: str) -> Any:
+def new_tracer(task: Any, app: Any, hostname: str | None) -> Any:
     return trace.build_tracer(task.name, task, app=app, hostname=hostname)
 
 

@@ -79,9 +79,13 @@ def traceback(record: RecordRow) -> str | None:
     return json.loads(record.failure).get("traceback") if record.failure else None
 
 
+def exception_in(app: Any, failure: str) -> BaseException:
+    error: BaseException = DisabledBackend(app).exception_to_python(codec.loads(failure))
+    return error
+
+
 def exception(app: Any, record: RecordRow) -> BaseException:
     """The error of a step that did not succeed, as well as it can be rebuilt."""
     if record.failure:
-        error: BaseException = DisabledBackend(app).exception_to_python(codec.loads(record.failure))
-        return error
+        return exception_in(app, record.failure)
     return WorkerLostError(record.reason) if record.outcome == Outcome.LOST else TaskError(record.reason)

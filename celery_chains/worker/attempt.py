@@ -27,7 +27,7 @@ from celery_chains.core import codec, endings, packing, timeouts
 from celery_chains.core.context import Context
 from celery_chains.core.events import log, only_logging
 from celery_chains.node.dispatcher import Dispatcher
-from celery_chains.worker import errbacks, rerunning
+from celery_chains.worker import deaths, errbacks, rerunning
 from celery_chains.worker.backend_writes import AttemptWrites, Write
 from celery_chains.worker.deliveries import Delivery, expiry, step_failure
 from celery_chains.worker.limiting import Limiting
@@ -112,7 +112,8 @@ class Attempt:
         delivery, marker = self.delivery, self.spool.marker
         again, self._has_tried = self._has_tried or marker is None or marker.exists, True
         recover = rerunning.recovers(self.task) if delivery.header else bool(self.task.acks_late)
-        return Claimant(delivery.token, delivery.worker_info.node, recover, again)
+        on_death = deaths.job_for(self.task, self.request, delivery)
+        return Claimant(delivery.token, delivery.worker_info.node, recover, again, on_death)
 
     def _claim(self, header: FiringHeader) -> bool:
         first: list[Any] = []
@@ -177,7 +178,7 @@ class Attempt:
         log(logging.INFO, f"Dropped a message of {self.task.name}[{self.id}]: {why}.")
 
     def _adopt(self) -> bool:
-        run = rerunning.plain_run(self.task, self.request, self.delivery.serializer(self.task))
+        run = rerunning.plain_run(self.task, self.request, self.delivery)
 
         def adopt(tx: Tx) -> tuple[FiringRow | bool, FiringRow | None]:
             adopted = claims.adopt(tx, self.id, run, self._claimant())
@@ -192,10 +193,12 @@ class Attempt:
             if run.is_limited:
                 raise CannotWait from None
             self._unadopted = run
-            self.context.scheduled_at, self.context.attempt = datetime.now(UTC), run.retries + 1
+            self.context.scheduled_at, self.context.attempt = datetime.now(UTC), run.attempt
             return True
         if not adopted:
             log(logging.INFO, f"Dropped a redelivery of {self.task.name}[{self.id}]: it has been run again already.")
+        if adopted is True:
+            self.reporter.note_untracked()
         return adopted is True or self.firing is not None
 
     def early_ending(self, vetoes: list[Callable[[Context], object]]) -> Ending | None:
@@ -204,7 +207,7 @@ class Attempt:
             return Ending(Outcome.CANCELLED, self._stop_reason)
         if isinstance(self._shared_payload, NotFound):
             return Ending(Outcome.NOT_EXECUTED, str(self._shared_payload))
-        for veto in vetoes if self.context.attempt == 1 else ():
+        for veto in vetoes if self.context.attempt == 1 and self.task.name != deaths.TASK else ():
             try:
                 reason = veto(self.context)
             except Exception as error:  # an error is never permission

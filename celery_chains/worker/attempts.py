@@ -22,7 +22,7 @@ from celery_chains.compat import workers
 from celery_chains.core.events import log
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
-from celery_chains.worker import rerunning
+from celery_chains.worker import deaths, rerunning
 from celery_chains.worker.spool import MainSpool
 
 #: Seconds that a terminated task has to end by itself, before its process is killed.
@@ -170,7 +170,9 @@ class Attempts:
                 self.spool.keep(replace(report, unclaimed=True), recorded=False)
         for request in running:
             if (header := request.delivery.header) and header.attempt == stored.get(request.id):
-                by = claims.Claimant(request.delivery.token, self.node.id, rerunning.recovers(request.task))
+                task, delivery = request.task, request.delivery
+                on_death = deaths.job_for(task, request.whole_request, delivery)
+                by = claims.Claimant(delivery.token, self.node.id, rerunning.recovers(task), on_death=on_death)
                 with contextlib.suppress(LockBusy):
                     self.dispatcher.run(partial(claims.claim, id=request.id, attempt=header.attempt, by=by))
 
@@ -178,15 +180,19 @@ class Attempts:
         """End the attempts that the store gives this worker and that it does not have. Returns whether it gives any."""
         why = f"Its {'worker' if last_time else 'process on'} {self.node.name} ended without a word from it."
         claimed = self.dispatcher.read(lambda tx: recovery.running_on(tx, self.node.id, why))
+        self._claimed = {death.token for death, _ in claimed}
+        for request in self.requests():
+            if request.delivery and request.delivery.token in self._claimed:
+                request.is_in_the_store = True
         # In this order: an attempt is alive from before its claim until its report is recorded or spooled.
         alive = self.markers.held() if last_time else self._alive() | self._retries_undecided()
-        missing = {death.token for death, _ in claimed} - alive - {report.token for report in self.spool.waiting()}
+        missing = self._claimed - alive - {report.token for report in self.spool.waiting()}
         for death, asked in claimed:
             if death.token in missing and (last_time or death.token in self._missing):
                 self._record(self.spool.recorded(death.token) or self.spool.last_report(death.token) or death)
             elif asked == Cancel.TERMINATE and death.token not in self._terminated and not last_time:
                 self._terminate(death.id)
-        self._claimed, self._missing = {death.token for death, _ in claimed}, missing
+        self._missing = missing
         self._terminated = {death.token for death, asked in claimed if asked == Cancel.TERMINATE}
         return bool(claimed)
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from celery import current_task, states
+from celery.app.task import Context as Request
 from celery.backends.base import DisabledBackend
 from kombu.exceptions import EncodeError
 
@@ -20,6 +21,7 @@ from celery_chains.broker import backend_calls
 from celery_chains.compat import apps, tasks
 from celery_chains.core import packing, timeouts
 from celery_chains.core.events import log, only_logging
+from celery_chains.worker import deaths
 
 #: Seconds that a worker's main process waits. It neither takes messages nor ends overdue tasks meanwhile.
 MAIN_TIMEOUT = 1.0
@@ -76,6 +78,14 @@ class Writes:
 
     def _try(self, write: Write) -> object:
         return write.run() if write.is_needed else backend_calls.call_aside(self.task, write.run, MAIN_TIMEOUT)
+
+
+class DeathWrites(Writes):
+    """Those for a death that the store will tell the task's errbacks and its canvas of."""
+
+    def _intercept(self, backend: Any) -> None:
+        apps.intercept(backend, "mark_as_failure", _on_death)
+        super()._intercept(backend)
 
 
 class Writer(Protocol):
@@ -177,6 +187,12 @@ def _on_store(usual: Callable[..., Any], *args: Any, **options: Any) -> Any:
     (_, value, state, *_), request = args, options.get("request")
     is_needed = bool(request and (request.chord or (request.chain and state in states.PROPAGATE_STATES)))
     return writes.write(Write(run, state, value, options.get("traceback"), is_needed))
+
+
+def _on_death(usual: Callable[..., Any], *args: Any, **options: Any) -> None:
+    if isinstance(_current.get(), DeathWrites) and options.get("request") and _is_celerys_own_call():
+        options["request"] = Request(vars(options["request"]) | dict.fromkeys(deaths.TOLD))
+    usual(*args, **options)
 
 
 def _on_marked(state: str, usual: Callable[..., Any], *args: Any, **options: Any) -> None:

@@ -10,11 +10,12 @@ from celery.canvas import StampingVisitor  # type: ignore[attr-defined]
 from celery.utils.time import maybe_make_aware
 from kombu.serialization import registry  # type: ignore[attr-defined]
 
+from beatstore.engine.claims import MAX_RECOVERIES
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.model import Outcome, micros, new_id
 from beatstore.model.text import as_reason
-from celery_chains.broker.header import HEADER, FiringHeader
+from celery_chains.broker.header import HEADER, RECOVERIES, FiringHeader
 
 #: Celery carries this stamp through every step of a canvas that replaces a firing's task.
 FOLLOWS = "chains_follows"
@@ -52,6 +53,9 @@ class Delivery(NamedTuple):
     step_of: FiringHeader | None  # and perhaps a step of a canvas that stands in for some other firing
     linked: bool = False
     content_type: str | None = None
+    recoveries: int = 0  # as the message of a plain run counts them
+    #: Its request is of Celery's own class, since its task gained a link after it was received.
+    is_left_to_celery: bool = False
 
     def pack(self) -> tuple[Any, ...]:
         """Plain tuples cross to a pool process several times faster than named ones."""
@@ -73,6 +77,11 @@ class Delivery(NamedTuple):
     def serializer(self, task: Any) -> str:
         """That of its message, which its caller may have chosen."""
         return str(registry.type_to_name.get(self.content_type) or task.serializer)
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it has had all its recoveries, and so is lost if it dies."""
+        return self.header.is_last if self.header else self.recoveries >= MAX_RECOVERIES
 
     @property
     def _attempt_and_sends(self) -> tuple[int, int]:
@@ -108,7 +117,8 @@ def of_message(
     plain = header is None and (limited or task in linked) and len(id) <= 255
     if not (header or plain or step_of):
         return None
-    return Delivery(worker_info, new_id(), header, plain, step_of, task in linked, content_type)
+    recoveries = headers[RECOVERIES] if headers.get(RECOVERIES) in range(MAX_RECOVERIES + 1) else 0
+    return Delivery(worker_info, new_id(), header, plain, step_of, task in linked, content_type, recoveries)
 
 
 def step_failure(delivery: Delivery, step_of: FiringHeader, ending: Ending) -> Report:

@@ -17,14 +17,14 @@ from celery.exceptions import Ignore
 
 from beatstore.model.errors import StoreUnavailable
 from celery_chains.broker import backend_calls
-from celery_chains.broker.header import DELIVERY, HEADER
+from celery_chains.broker.header import DELIVERY, HEADER, RECOVERIES
 from celery_chains.client import hooks
 from celery_chains.compat import apps, task_locks, tasks, workers
 from celery_chains.core import context
 from celery_chains.core.messages import OUR_FIELDS
 from celery_chains.core.runtime import Runtime, runtime_of, runtimes
 from celery_chains.node.dispatcher import Dispatcher
-from celery_chains.worker import limiting
+from celery_chains.worker import deaths, limiting
 from celery_chains.worker.attempt import Attempt
 from celery_chains.worker.deliveries import Delivery
 from celery_chains.worker.markers import Marker, Markers
@@ -50,6 +50,7 @@ class Gate:
         request = dict(request)
         del request[DELIVERY]
         request.pop(HEADER, None)
+        request.pop(RECOVERIES, None)
         dispatcher, spool, marker = _of_this_process(self.task, delivery, request["hostname"])
         if not marker.hold(delivery.token):
             return workers.traced_as_death("Worker exited prematurely, before it was known to have begun the task.")
@@ -212,7 +213,10 @@ def _on_replace(usual: Callable[[Any, Any], Any], task: Any, sig: Any) -> Any:
 
 
 def install_in_pool_process(app: Any) -> None:
-    install(runtime_of(app).app)
+    app = runtime_of(app).app
+    if (ours := app.tasks[deaths.TASK]).__trace__ is None:  # a spawned process has built its tracers without it
+        ours.__trace__ = tasks.new_tracer(ours, app, None)
+    install(app)
     signals.worker_process_shutdown.connect(_mark_before_exit, dispatch_uid="celery_chains")
 
 

@@ -45,9 +45,7 @@ class Limiting:
         """Returns the firing if it may start, after `wait`."""
         header = self.delivery.header
         is_stored = header is not None and header.follows is None
-        message = (
-            None if is_stored else rerunning.same_again(self.task, self.request, self.delivery.serializer(self.task))
-        )
+        message = None if is_stored else rerunning.same_again(self.task, self.request, self.delivery)
         wait = admission.admit(tx, claimed.id, self.delivery.token, self.uses, message, is_stored, expiry(self.request))
         self._start_at = time.monotonic() + (wait or 0) / SECOND
         return None if wait is None else claimed

@@ -11,6 +11,8 @@ from beatstore.db.transaction import Tx
 from beatstore.engine import completions, history, notices
 from beatstore.engine.admission import CannotWait
 from beatstore.engine.completions import AFTER_RUNNING, Report, ReportKind
+from beatstore.engine.history import Ending
+from beatstore.model import Outcome
 from beatstore.model.errors import ChainsError, StoreUnavailable
 from beatstore.model.events import EventKind
 from beatstore.model.rows import FiringRow, RecordRow
@@ -38,6 +40,12 @@ class Reporter:
         if self.spool.marker and report.kind in AFTER_RUNNING and report != self._fallback:
             self._fallback = report
             self.spool.marker.leave_fallback(report)
+
+    def note_untracked(self) -> None:
+        """Tell the main process that a death of this run, which reuses an id, is for Celery alone to deal with."""
+        note = self.delivery.report(ReportKind.LET_GO, self.id, Ending(Outcome.CANCELLED), untracked=True)
+        self.leave_fallback(note)
+        self.spool.keep(note, recorded=True)
 
     def record(self, report: Report) -> None:
         """Commit the report. If the store cannot take it now, leave it to the main process and free the pool slot."""

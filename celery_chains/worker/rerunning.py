@@ -12,6 +12,7 @@ from celery_chains.broker.recording import NOT_OPTIONS
 from celery_chains.client import limits
 from celery_chains.core.messages import Asked, Call, plain_options
 from celery_chains.core.runtime import runtime_of
+from celery_chains.worker.deliveries import Delivery
 
 
 def recovers(task: Any) -> bool:
@@ -36,34 +37,35 @@ def _text_of(call: Call, app: Any, **extra: Any) -> str | None:
         return None
 
 
-def same_again(task: Any, request: Mapping[str, Any], serializer: str) -> str | None:
+def same_again(task: Any, request: Mapping[str, Any], delivery: Delivery) -> str | None:
     """The message of this request, with its place in any canvas of Celery's."""
     app, args, kwargs = task.app, request["args"], request["kwargs"]
-    options = {**task.signature_from_request(Request(dict(request))).options, "serializer": serializer}
+    options = {**task.signature_from_request(Request(dict(request))).options, "serializer": delivery.serializer(task)}
     options |= call_context.hidden_arguments(app, request, args, kwargs)
     return message_to_resend(app, task.name, args, kwargs, options, call_context.to_pass_on(app, request))
 
 
-def plain_run(task: Any, request: Mapping[str, Any], serializer: str) -> PlainRun:
+def plain_run(task: Any, request: Mapping[str, Any], delivery: Delivery) -> PlainRun:
     args, kwargs = request["args"], request["kwargs"]
-    app, delivery = task.app, request.get("delivery_info") or {}
-    options = {"queue": delivery["routing_key"]} if delivery.get("routing_key") and not delivery.get("exchange") else {}
+    app, route, serializer = task.app, request.get("delivery_info") or {}, delivery.serializer(task)
+    options = {"queue": route["routing_key"]} if route.get("routing_key") and not route.get("exchange") else {}
     options |= {} if serializer == task.serializer else {"serializer": serializer}
     context, hidden = call_context.to_pass_on(app, request), call_context.hidden_arguments(app, request, args, kwargs)
     # It has been through its task's own `apply_async`, which must not change it again for an operator's retry.
     message = _text_of(
         Call(task.name, task, list(args), kwargs, options | hidden), app, context=context, asked=Asked.ALL
     )
-    again = same_again(task, request, serializer) if task.acks_late else None
+    again = same_again(task, request, delivery) if task.acks_late else None
     parent_id, root_id = (id and str(id)[:255] for id in (request.get("parent_id"), request.get("root_id")))
     return PlainRun(
         task.name,
         message,
         again,
         request.get("retries") or 0,
-        bool(delivery.get("redelivered")),
+        bool(route.get("redelivered") or delivery.recoveries),
         None if parent_id == request["id"] else parent_id,  # Celery makes a retry the child of its own task
         root_id,
         app=runtime_of(task.app).name,
         is_limited=bool(limits.of_task(task)),
+        recoveries=delivery.recoveries,
     )

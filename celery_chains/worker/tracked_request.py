@@ -5,6 +5,7 @@ import logging
 import weakref
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
@@ -15,10 +16,11 @@ from beatstore.model import Outcome
 from beatstore.model.text import error_text
 from celery_chains.broker import backend_calls
 from celery_chains.compat import tasks, workers
+from celery_chains.core import stored
 from celery_chains.core.endings import failure_of
 from celery_chains.core.events import log
-from celery_chains.worker import deliveries, rerunning
-from celery_chains.worker.backend_writes import MAIN_TIMEOUT, Writes
+from celery_chains.worker import deaths, deliveries, rerunning
+from celery_chains.worker.backend_writes import MAIN_TIMEOUT, DeathWrites, Writes
 from celery_chains.worker.deliveries import Delivery
 from celery_chains.worker.worker_node import WorkerNode
 
@@ -30,6 +32,8 @@ class TrackedRequest(workers.RequestMixin):
     #: The receiver's messages that a task's own Strategy has yet to pass on.
     may_bypass: weakref.WeakSet[Any]
     delivery: Delivery | None = None
+    #: Whether its worker has seen the store's row of it, and so will tell the store of its death.
+    is_in_the_store = False
     left_pool = _failing = _has_looked = _is_sent_again = False
     #: What its task had reported when the pool failed it. That state must not go over the task's own.
     _last_report: Report | None = None
@@ -43,9 +47,9 @@ class TrackedRequest(workers.RequestMixin):
             self.worker_node.report(self.delivery, self.task, self.whole_request, kind, ending)
 
     def may_be_retried(self) -> bool:
-        """Whether Celery, which is slower than we are to notice a dead process, has yet to decide on a retry."""
-        retries = self.delivery and self.delivery.plain and getattr(self.task, "retry_on_worker_lost", False)
-        return bool(retries) and (self.is_active or self._failing)
+        """Whether Celery, which is slower than we are to notice a dead process, may yet send a plain run again."""
+        retries = self.is_active and getattr(self.task, "retry_on_worker_lost", False)
+        return bool(self.delivery and self.delivery.plain and (retries or self._failing))
 
     def on_sent_again(self) -> None:
         self._is_sent_again = True
@@ -68,7 +72,7 @@ class TrackedRequest(workers.RequestMixin):
             return super().revoked()
 
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
-        if (delivery := self.delivery) is None:
+        if self.delivery is None:
             return super().on_failure(exc_info, *args, **kwargs)
         error = tasks.error_in(exc_info)
         # A process that once survived `terminate` is called terminated when it dies, under whichever task.
@@ -82,42 +86,49 @@ class TrackedRequest(workers.RequestMixin):
             return None
         self._failing = True  # Celery takes it off the active requests before it sends a retry
         try:
-            if (died or torn_down) and self._is_recovered_by_the_store(delivery):
-                return self._leave_to_the_store(delivery, error)
-            try:
-                with self._sparing_the_backend():
-                    return super().on_failure(exc_info, *args, **kwargs)
-            finally:
-                if (died or torn_down) and not self._last_report:
-                    self._report_death(delivery, error, is_last=not self._is_sent_again)
+            if (died or torn_down) and not self._last_report:
+                return self._on_death(error, partial(super().on_failure, exc_info, *args, **kwargs))
+            with self._sparing_the_backend():
+                return super().on_failure(exc_info, *args, **kwargs)
         finally:
             self._failing = False
             self.give_way_to_twin()
 
-    def _is_recovered_by_the_store(self, delivery: Delivery) -> bool:
-        task = self.task
-        if delivery.header:
-            return delivery.header.recover or rerunning.recovers(task)
-        if not (delivery.plain and task.acks_late) or getattr(task, "retry_on_worker_lost", False) or self._last_report:
-            return False
-        if task.reject_on_worker_lost and self.worker_node.dispatcher.in_outage:  # plain runs go on meanwhile
-            return False
-        return rerunning.same_again(task, self.whole_request, delivery.serializer(task)) is not None
+    def _on_death(self, error: BaseException, celerys_way: Callable[[], None]) -> None:
+        delivery = self.delivery
+        assert delivery is not None
+        is_stored = bool(delivery.header or delivery.plain)
+        has_job = is_stored and deaths.job_for(self.task, self.whole_request, delivery) is not None
+        message = self._message_to_recover(delivery)
+        if message or (delivery.header and (delivery.header.recover or rerunning.recovers(self.task))):
+            # The next attempt may be running by now. Celery would store a failure over it, or send its own.
+            log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
+            if message and self.worker_node.dispatcher.in_outage and not (self.is_in_the_store or delivery.is_last):
+                self._is_sent_again = self.worker_node.send_again(self.id, self.type, message, delivery.recoveries + 1)
+            self._report_death(delivery, error, delivery.is_last)
+            self.acknowledge()
+            if delivery.is_last and not has_job:
+                self._call_errbacks(error)
+            return
+        try:
+            with self._sparing_the_backend(DeathWrites if has_job else Writes):
+                celerys_way()
+        finally:
+            self._report_death(delivery, error, is_last=not self._is_sent_again)
 
-    def _leave_to_the_store(self, delivery: Delivery, error: BaseException) -> None:
-        """The next attempt may be running by now. Celery would store a failure over it, or send its own."""
-        log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
-        is_last = bool(delivery.header and delivery.header.is_last and not self._last_report)
-        self._report_death(delivery, error, is_last)
-        self.acknowledge()
-        if is_last:
-            self._call_errbacks(error)
+    def _message_to_recover(self, delivery: Delivery) -> str | None:
+        """That of a plain run which is ours to run again, and not Celery's."""
+        task = self.task
+        is_ours = delivery.plain and task.acks_late and not getattr(task, "retry_on_worker_lost", False)
+        return rerunning.same_again(task, self.whole_request, delivery) if is_ours else None
 
     def _report_death(self, delivery: Delivery, error: BaseException, is_last: bool) -> None:
         ending = Ending(Outcome.LOST, error_text(error))
         if delivery.step_of and is_last:
             self.worker_node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
-        if delivery.plain:  # the store may have been down when it began
+        if delivery.plain or (
+            delivery.header and delivery.header.follows
+        ):  # the store may have been down when it began
             self.report(ReportKind.LET_GO if self._is_sent_again else ReportKind.DIED, ending)
 
     def _call_errbacks(self, error: BaseException) -> None:
@@ -165,6 +176,8 @@ class TrackedRequest(workers.RequestMixin):
         if first_look:  # later, our own report of the time limit would count too
             self._last_report = self.worker_node.attempts.spool.last_report(self.delivery.token)
             self.worker_node.wake()
+            if self._last_report and self._last_report.untracked:
+                self.delivery, self._last_report = self.delivery._replace(plain=False), None
         if (report := self._last_report) is None or self._is_still_celerys(report):
             return False
         if first_look:
@@ -172,7 +185,8 @@ class TrackedRequest(workers.RequestMixin):
             self.acknowledge()
             self.give_way_to_twin()
             if report.needs_errbacks:
-                self._call_errbacks(error)
+                failure = report.ending.failure
+                self._call_errbacks(stored.exception_in(self.task.app, failure) if failure else error)
         return True
 
     def _is_still_celerys(self, report: Report) -> bool:
@@ -183,7 +197,7 @@ class TrackedRequest(workers.RequestMixin):
     def _is_tracked(self) -> bool:
         return bool(self.delivery and (self.delivery.header or (self.delivery.plain and self.time_start)))
 
-    def _sparing_the_backend(self) -> contextlib.AbstractContextManager[None]:
+    def _sparing_the_backend(self, kind: type[Writes] = Writes) -> contextlib.AbstractContextManager[None]:
         """The whole worker would wait for a write from here. Each of these endings also leaves a notice."""
-        writes = Writes(self.task, self.id, lambda _: self._last_report is not None)
-        return writes.taken_over() if self._is_tracked else contextlib.nullcontext()
+        writes = kind(self.task, self.id, lambda _: self._last_report is not None)
+        return writes.taken_over() if self._is_tracked or kind is DeathWrites else contextlib.nullcontext()

@@ -12,15 +12,17 @@ from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.maintenance import nodes, resending
 from beatstore.model.errors import ChainsError
+from beatstore.model.rows import FiringRow
 from beatstore.model.states import NodeKind
-from celery_chains.broker.header import DELIVERY, FiringHeader
+from beatstore.model.text import to_json
+from celery_chains.broker.header import DELIVERY, RECOVERIES, FiringHeader
 from celery_chains.client import limits
 from celery_chains.compat import workers
 from celery_chains.core.events import log
 from celery_chains.core.runtime import runtime_of
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.node import Node
-from celery_chains.worker import deliveries, gate, rerunning
+from celery_chains.worker import deaths, deliveries, gate, rerunning
 from celery_chains.worker.attempts import Attempts
 from celery_chains.worker.deliveries import Delivery, WorkerInfo
 from celery_chains.worker.main_loop import MainLoop
@@ -60,6 +62,8 @@ class WorkerNode(Node):
             bool(limits.of_task(request.task)),
             request.content_type,
         )
+        if delivery and not isinstance(request, workers.RequestMixin):
+            delivery = delivery._replace(is_left_to_celery=True)
         request.delivery = delivery
         self.attempts.add(request)
         if delivery is None:
@@ -89,12 +93,22 @@ class WorkerNode(Node):
 
     def report(self, delivery: Delivery, task: Any, request: dict[str, Any], kind: ReportKind, ending: Ending) -> None:
         if delivery.header or delivery.plain:
-            plain = rerunning.plain_run(task, request, delivery.serializer(task)) if delivery.plain else None
+            plain = rerunning.plain_run(task, request, delivery) if delivery.plain else None
             plain = plain and replace(plain, redelivered=False)  # this must not end some other delivery's run
             unclaimed = bool(delivery.header and delivery.header.follows)
-            self.submit(delivery.report(kind, request["id"], ending, plain=plain, unclaimed=unclaimed))
+            on_death = deaths.job_for(task, request, delivery) if kind == ReportKind.DIED else None
+            self.submit(
+                delivery.report(kind, request["id"], ending, plain=plain, unclaimed=unclaimed, on_death=on_death)
+            )
         if delivery.step_of and kind in (ReportKind.ENDED, ReportKind.REVOKED):
             self.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
+
+    def send_again(self, id: str, task: str, message: str, recoveries: int) -> bool:
+        """Give the broker a plain run whose process has died. Returns whether it took it."""
+        call = json.loads(message)
+        call["options"]["headers"] = {RECOVERIES: recoveries}
+        run = FiringRow(id, task, 0, next_message=to_json(call), tracked=False)
+        return bool(self.dispatcher.publisher.publish([run], self.dispatcher.send).receipts)
 
     def _relink(self, linked: frozenset[str]) -> None:
         gained, self.linked = linked - self.linked, linked

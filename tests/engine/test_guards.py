@@ -1,6 +1,7 @@
 """Races that a lock, a fence or a second look prevents. Each test forces the one order that would do damage."""
 
 import contextlib
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -96,9 +97,9 @@ def test_a_plain_run_is_adopted_again_only_by_the_process_that_has_tried_before(
 def deliver(office):
     """Has a worker adopt a plain run with `acks_late`."""
 
-    def deliver(retries=0, redelivered=True):
+    def deliver(retries=0, redelivered=True, id="id"):
         run = claims.PlainRun("task", None, "{}", retries, redelivered, None, None)
-        return office.run(lambda tx: claims.adopt(tx, "id", run, claims.Claimant(new_id(), "worker", True)))
+        return office.run(lambda tx: claims.adopt(tx, id, run, claims.Claimant(new_id(), "worker", True)))
 
     return deliver
 
@@ -108,6 +109,30 @@ def test_a_plain_run_that_both_the_store_and_the_broker_bring_back_runs_again_on
     office.end(Report(ReportKind.DIED, "id", first.token, 1, Ending(Outcome.LOST, "It died.")), "lost")
     assert office.run(lambda tx: claims.claim(tx, "id", 2, claims.Claimant(new_id(), "worker", True)))
     assert deliver() is False
+    token = office.run(lambda tx: tx.value("SELECT token FROM {firings}"))
+    office.end(Report(ReportKind.ENDED, "id", token, 2, Ending(Outcome.SUCCEEDED)))
+    assert deliver() is False
+
+
+@pytest.mark.parametrize(("id", "runs"), [("order-7", True), (str(uuid.UUID(int=7, version=4)), False)])
+def test_a_redelivery_under_a_finished_id_runs_only_if_a_second_call_may_have_that_id(office, deliver, id, runs):
+    first = deliver(retries=1, redelivered=False, id=id)
+    office.end(Report(ReportKind.ENDED, id, first.token, 2, Ending(Outcome.SUCCEEDED)))
+    assert deliver(id=id) is runs
+
+
+def test_the_death_of_a_retry_counts_although_the_store_has_yet_to_hear_of_that_retry(office, deliver):
+    deliver(redelivered=False)
+    retry = claims.PlainRun("task", None, None, 1, False, None, None)
+    office.end(Report(ReportKind.DIED, "id", new_id(), 0, Ending(Outcome.LOST, "It died."), plain=retry), "lost")
+    assert [(record.outcome, record.attempts) for record in office.chains.history()] == [("lost", 2)]
+
+
+def test_a_plain_run_that_only_the_broker_could_bring_back_is_lost_once_its_worker_has_acknowledged_it(office):
+    run, by = claims.PlainRun("task", None, None, 0, False, None, None), claims.Claimant(new_id(), "worker", True)
+    office.run(lambda tx: claims.adopt(tx, "id", run, by))
+    office.end(Report(ReportKind.DIED, "id", by.token, 0, Ending(Outcome.LOST, "It died."), plain=run), "lost")
+    assert [record.outcome for record in office.chains.history()] == ["lost"]
 
 
 def test_a_redelivery_that_ran_in_an_outage_ends_the_run_that_the_store_still_has(office, deliver):

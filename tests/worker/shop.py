@@ -103,6 +103,7 @@ ACTS = {
     "die_before_the_write": lambda task: die_at_the_write(task, "done", after=False),
     "die_after_the_write": lambda task: die_at_the_write(task, "done", after=True),
     "die_before_a_large_write": lambda task: die_at_the_write(task, "x" * 2**21, after=False),
+    "die_after_a_large_write": lambda task: die_at_the_write(task, "x" * 2**21, after=True),
     "exit": lambda task: sys.exit(3),
     "cancel_coroutine": lambda task: throw(asyncio.CancelledError()),
     "hold": hold,
@@ -170,9 +171,15 @@ def total(numbers):
 
 @app.task(shared=False)
 def errback(request, error, traceback, then="return"):
-    """Celery calls it in the process that fails the task. It acts on any error but a death."""
-    note(event="errback", id=request.id, error=type(error).__name__)
-    if isinstance(error, ValueError):
+    """Celery calls it in the process that fails the task. It acts the first time."""
+    note(
+        event="errback",
+        id=request.id,
+        error=type(error).__name__,
+        args=list(request.args),
+        tenant=request.get("tenant"),
+    )
+    if len(Journal(os.environ[JOURNAL_VARIABLE]).entries(event="errback", id=request.id)) == 1:
         ACTS[then](None)
 
 

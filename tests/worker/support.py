@@ -9,6 +9,7 @@ from celery.events.state import State
 
 from beatstore.model import SECOND
 from beatstore.model.rows import FiringRow
+from celery_chains.worker import deaths
 from tests.support.brokers import new_broker
 from tests.support.project import Project
 from tests.support.stores import new_store
@@ -68,6 +69,14 @@ class Shop(Project):
 
     def runs(self, job):
         return self.journal.entries(event="ran", id=job.id)
+
+    def errbacks(self, job):
+        return self.journal.entries(event="errback", id=job.id)
+
+    def errback_jobs(self, job):
+        """The outcomes of the jobs that called its errbacks after its death, once there is one."""
+        query = "SELECT outcome FROM {history} WHERE task = :task AND message LIKE :id"
+        return wait_until(lambda: self.read(lambda tx: tx.column(query, task=deaths.TASK, id=f"%{job.id}%")))
 
     def firing(self, job):
         """Its row, while it is unfinished."""

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from celery import uuid
 
 from tests.support.waiting import TIMEOUT, wait_until
 from tests.worker.support import MORTAL, new_shop
@@ -49,6 +50,30 @@ def test_a_killed_worker(shop, victim):
     assert [shop.ended(job, "succeeded").attempts for job in (recovered, late, prefetched)] == [2, 2, 1]
     for run in (plain, unretried):
         shop.journal.wait_for(event="on_trouble", parent=run.id, outcome="lost")
+
+
+def test_the_errbacks_of_a_killed_workers_tasks_are_called(shop, victim):
+    options = victim.here | {"link_error": shop.module.errback.s(), "headers": {"tenant": "eu"}}
+    job, cancelled = (shop.started("hold", options=options) for _ in range(2))
+    recovered = shop.started("hold", "return", options=options, recover=True)
+    plain = shop.call("hold", task="linked", **options).delay()
+    sent_on = shop.call("return", immutable=True, task_id=uuid())
+    other = shop.started("hold", options=victim.here | {"link_error": sent_on})
+    shop.journal.wait_for(event="ran", id=plain.id)
+    cancelled.cancel()
+    victim.kill()
+    shop.ended(job, "lost")
+    assert shop.errbacks(job) == []  # they wait for a worker of its queue
+    victim.hand_over()
+
+    for run in (job, cancelled, plain):
+        assert shop.errback_jobs(run) == ["succeeded"]
+        told = [(each["error"], each["args"], each["tenant"]) for each in shop.errbacks(run)]
+        assert told == [("WorkerLostError", ["hold"], "eu")]
+    shop.ended(other, "lost")
+    shop.journal.wait_for(event="ran", id=sent_on.id)
+    shop.ended(recovered, "succeeded")
+    assert shop.errbacks(recovered) == []
 
 
 def test_a_frozen_worker_that_returns_settles_nothing(shop, victim):

@@ -3,7 +3,10 @@
 import celery
 import pytest
 
+from celery_chains.worker import deaths
+from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
+from tests.worker.support import MORTAL, QUICK, impatient_backend, new_shop
 
 
 def start(shop, task, *acts, then="return", **kwargs):
@@ -17,18 +20,19 @@ def ending(shop, run):
     return record.outcome, len(shop.runs(run))
 
 
-def errors(shop, run, deaths):
+def errors(shop, run, times):
     """What the errback was told, once Celery has dealt with that many deaths."""
     said = f"[{run.id}] died", f"[{run.id}] had ended before its process"
-    wait_until(lambda: sum(map(shop.first_worker.logs().count, said)) == deaths)
+    wait_until(lambda: sum(map(shop.first_worker.logs().count, said)) == times)
     assert shop.app.control.ping([shop.first_worker.name], timeout=TIMEOUT)
-    return [entry["error"] for entry in shop.journal.entries(event="errback", id=run.id)]
+    return [entry["error"] for entry in shop.errbacks(run)]
 
 
 @pytest.mark.parametrize("death", ["die", "exit"])
 def test_only_the_death_that_ends_a_firing_is_a_failure(shop, death):
     tasks = ("act", "requeued", "linked_acked", "linked_late")
     doomed, mended = ([start(shop, task, *acts) for task in tasks] for acts in ([death], [death, "return"]))
+    assert [shop.errback_jobs(run) for run in doomed] == [["succeeded"]] * 4
     assert [(ending(shop, run), len(errors(shop, run, 4))) for run in doomed] == [(("lost", 4), 1)] * 4
     assert [(ending(shop, run), errors(shop, run, 1)) for run in mended] == [(("succeeded", 2), [])] * 4
     for run in doomed + mended:
@@ -36,10 +40,48 @@ def test_only_the_death_that_ends_a_firing_is_a_failure(shop, death):
     assert [len(shop.runs(run)) for run in doomed + mended] == [4] * 4 + [2] * 4
 
 
+def after_celery(shop, run, events=1):
+    """What the errback was told, once Flower has heard that often of a failure."""
+    wait_until(lambda: sum(event == "task-failed" for event in shop.flower.types(run)) >= events)
+    assert shop.app.control.ping([shop.first_worker.name], timeout=TIMEOUT)
+    return [entry["error"] for entry in shop.errbacks(run)]
+
+
+@pytest.mark.parametrize("task", ["act", "linked", "linked_retried"])
+def test_a_death_that_is_not_recovered_has_its_errback_called_once(shop, task):
+    call = shop.call("die", task=task, link_error=shop.module.errback.s())
+    run = shop.chains.enqueue(call) if task == "act" else call.delay()
+    assert shop.errback_jobs(run) == ["succeeded"]
+    assert after_celery(shop, run, events=2) == ["WorkerLostError"]  # Celery's event, and ours
+
+
+@pytest.mark.parametrize("task", ["linked", "linked_acked"])
+def test_a_run_with_too_many_arguments_for_the_store_is_lost_and_has_its_errback_called(shop, task):
+    run = start(shop, task, "die", extra="x" * 2**20)
+    assert (ending(shop, run), shop.errback_jobs(run)) == (("lost", 1), ["succeeded"])
+
+
+@pytest.mark.parametrize(("task", "runs", "told"), [("linked", 2, ["WorkerLostError"]), ("linked_late", 3, [])])
+def test_the_death_of_a_run_that_reuses_an_id_stays_celerys(shop, task, runs, told):
+    id = f"order-{celery.uuid()}"
+    call = shop.call("return", "die", "return", task=task, link_error=shop.module.errback.s(), task_id=id)
+    run = call.delay()
+    assert ending(shop, run) == ("succeeded", 1)
+    run.forget()
+    call.delay()
+    wait_until(lambda: shop.stored_state(run) == ("FAILURE" if told else "SUCCESS"))
+    assert (after_celery(shop, run, events=len(told)), len(shop.runs(run))) == (told, runs)
+
+
+def test_no_errback_is_called_for_a_death_after_the_backend_has_the_success(shop):
+    job = shop.chains.enqueue(shop.call("die_after_a_large_write", link_error=shop.module.errback.s()))
+    assert (shop.errback_jobs(job), shop.errbacks(job)) == (["succeeded"], [])
+
+
 @pytest.mark.parametrize("task", ["act", "linked_late"])
 def test_a_failure_stands_if_its_process_dies_in_an_errback_and_they_are_called_anew(shop, task):
     run = start(shop, task, "raise", then="die")
-    assert (ending(shop, run), errors(shop, run, 1)) == (("failed", 1), ["ValueError", "WorkerLostError"])
+    assert (ending(shop, run), errors(shop, run, 1)) == (("failed", 1), ["ValueError", "ValueError"])
     assert isinstance(shop.app.AsyncResult(run.id).get(TIMEOUT, propagate=False), ValueError)
 
 
@@ -60,3 +102,40 @@ def test_a_step_of_celerys_own_canvas_ends_its_firing_only_with_its_last_death(s
 
     jobs = replaced("die", "return"), replaced("die")
     assert [job.wait(TIMEOUT).outcome for job in jobs] == ["succeeded", "lost"]
+
+
+def test_the_job_for_the_errbacks_shows_none_of_the_arguments(shop):
+    job = shop.chains.enqueue(shop.call("die", "hunter2", link_error=shop.module.errback.s(), argsrepr="(...)"))
+    shop.errback_jobs(job)
+    [record] = (each for each in shop.chains.history(task=deaths.TASK) if each.args[0]["id"] == job.id)
+    seen = wait_until(lambda: (task := shop.flower.state.tasks.get(record.id)) and task.args and task)
+    assert (seen.args, seen.parent_id) == (repr((job.id,)), job.id)
+
+
+def test_celery_alone_calls_the_errback_of_a_run_that_gained_its_link_while_it_waited():
+    with new_shop(settings=QUICK | {"worker_lost_wait": 0.5, "chains_lost_after": 6}) as shop:
+        worker, blocker = shop.open(concurrency=1), shop.started("hold", task="late")
+        run = shop.call("die", link_error=shop.module.errback.s()).delay()
+        worker.wait_for_log(f"[{run.id}] received")
+        shop.chains.add_link(shop.module.act, shop.module.child, on="failure")
+        shop.outlast(worker, 2)
+        shop.release(blocker)
+        shop.journal.wait_for(event="child", parent=run.id, outcome="lost")
+        wait_until(lambda: shop.errbacks(run) and not list(shop.chains.running(include_queued=True)))
+        assert (len(shop.errbacks(run)), list(shop.chains.history(task=deaths.TASK))) == (1, [])
+
+
+def test_celerys_own_canvases_hear_of_a_dead_worker_once_the_result_backend_is_back():
+    with Redis() as backend, new_shop(settings=MORTAL | impatient_backend(backend)) as shop:
+        victim, errback = shop.open(concurrency=3), shop.module.errback.s()
+        member, step = (shop.call("hold", task="linked", task_id=celery.uuid()) for _ in range(2))
+        ends = [celery.chord([member], shop.module.total.s()).delay(), (step | shop.module.add.si(1, 2)).delay()]
+        job = shop.started("hold", options={"link_error": errback})
+        for run in (member, step):
+            shop.journal.wait_for(event="ran", id=run.id)
+        victim.kill()
+        backend.stop()
+        worker = shop.worker()
+        wait_until(lambda: shop.errbacks(job) and worker.logs().count("Retry in 5s") >= 2)
+        backend.start()
+        wait_until(lambda: [shop.stored_state(each) for each in ends] == ["FAILURE"] * 2)

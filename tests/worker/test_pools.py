@@ -26,8 +26,10 @@ def test_firings_end_in_every_pool(shop, pool):
         shop.ended(job, outcome, state)
         assert {run["pid"] for run in shop.runs(job)} == {worker.pid}
 
-    exiting = [shop.enqueue("exit", task="late", options=here) for _ in range(5)]  # more runs than it prefetches
+    told = here | {"link_error": shop.module.errback.s()}
+    exiting = [shop.enqueue("exit", task="late", options=told) for _ in range(5)]  # more runs than it prefetches
     assert [shop.ended(job, "lost", "FAILURE").attempts for job in exiting] == [4] * 5
+    assert [(shop.errback_jobs(job), len(shop.errbacks(job))) for job in exiting] == [(["succeeded"], 1)] * 5
 
     listening = shop.started("listen", options=here)
     listening.cancel(terminate=True)

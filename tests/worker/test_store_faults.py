@@ -136,6 +136,40 @@ def test_a_worker_tells_a_promoted_standby_what_it_lacks(server, pool):
         assert [len(shop.runs(job)) for job in (claimed, finished, running)] == [1, 1, 1]
 
 
+def test_a_claim_that_a_worker_has_made_again_for_a_promoted_standby_has_its_errbacks(server):
+    with new_shop(server, settings=NO_RESENDS) as shop:
+        shop.open()
+        queue = shop.broker.queue("later")
+        job = shop.enqueue("hold", options={"queue": queue, "link_error": shop.module.errback.s()})
+        shop.wait_sent(job)
+        server.copy()
+        shop.app.control.add_consumer(queue)
+        [run] = shop.journal.wait_for(event="ran", id=job.id)
+        server.fail_over()
+        wait_until(lambda: shop.firing(job).state == "running")
+        psutil.Process(run["pid"]).kill()
+        assert (shop.errback_jobs(job), len(shop.errbacks(job))) == (["succeeded"], 1)
+
+
+def test_a_firing_whose_last_step_of_celerys_own_dies_while_the_store_is_down_is_lost(server):
+    with new_shop(server, settings=QUICK | {"worker_lost_wait": 0.5}) as shop:
+        worker, first = shop.open(), shop.call("hold", immutable=True, task_id=uuid())
+        last = shop.call("die", immutable=True, link_error=shop.module.errback.s())
+        job = shop.chains.enqueue(shop.module.act.s("replace_by_extra", extra=first | last))
+        wait_until(lambda: (firing := shop.firing(job)) and firing.state == "delegated")
+        server.stop()
+        try:
+            shop.release(first)
+            worker.wait_for_log("Task handler raised error: WorkerLostError")
+        finally:
+            server.start()
+        assert (job.wait(TIMEOUT).outcome, shop.errback_jobs(job), len(shop.errbacks(job))) == (
+            "lost",
+            ["succeeded"],
+            1,
+        )
+
+
 def test_an_outcome_that_neither_the_store_nor_the_disk_takes_is_kept(server):
     with new_shop(server, settings=QUICK) as shop:
         (temporary := shop.dir / "tmp").mkdir()
@@ -151,26 +185,33 @@ def test_an_outcome_that_neither_the_store_nor_the_disk_takes_is_kept(server):
         assert len(shop.runs(job)) == 1
 
 
-def test_a_plain_run_that_dies_while_the_store_is_down_runs_again_once_and_keeps_its_callback(server):
-    with new_shop(server, settings=QUICK | {"worker_lost_wait": 0.5}) as shop:
-        worker, callback = shop.open(concurrency=2), shop.call("return", immutable=True, task_id=uuid())
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_plain_run_that_dies_while_the_store_is_down_is_recovered_as_usual(server, broker):
+    with new_shop(server, broker, settings=QUICK | {"worker_lost_wait": 0.5, "chains_lost_after": 6}) as shop:
+        worker, callback = shop.open(concurrency=3), shop.call("return", immutable=True, task_id=uuid())
         adopted = shop.call("hold", "return", task="linked_late").delay()
         [first] = shop.journal.wait_for(event="ran", id=adopted.id)
+        shop.outlast(worker, 3)
         server.stop()
         try:
             worker.wait_for_log("Waiting for it.")
             psutil.Process(first["pid"]).kill()
-            requeued = shop.call("die", "return", task="linked_late").delay()
-            left_to_the_store = shop.call("die", "return", task="linked_acked", link=callback).delay()
-            for run in (adopted, requeued):
-                worker.wait_for_log(f"[{run.id}] succeeded")
-            worker.wait_for_log(f"[{left_to_the_store.id}] died")
+            mended = shop.call("die", "return", task="linked_acked", link=callback, headers={"tenant": "eu"}).delay()
+            doomed = shop.call("die", task="linked_late", link_error=shop.module.errback.s()).delay()
+            unrecovered = shop.call("die", task="linked", link_error=shop.module.errback.s()).delay()
+            shop.journal.wait_for(event="ran", id=callback.id)
+            wait_until(lambda: worker.logs().count(f"[{doomed.id}] died") == 4)
+            worker.wait_for_log(f"[{adopted.id}] died")
+            assert len(shop.runs(adopted)) == 1  # the store has it, and may have recovered it before it went down
         finally:
             server.start()
-        for run in (adopted, requeued, left_to_the_store):
+        for run in (adopted, mended):
             shop.journal.wait_for(event="on_success", parent=run.id)
-            assert len(shop.runs(run)) == 2
-        shop.journal.wait_for(event="ran", id=callback.id)
+            assert [each["attempt"] for each in shop.runs(run)] == [1, 2]
+        assert [each["headers"] for each in shop.runs(mended)] == [{"tenant": "eu"}] * 2
+        for run, runs in ((doomed, 4), (unrecovered, 1)):
+            shop.journal.wait_for(event="on_trouble", parent=run.id, outcome="lost")
+            assert (shop.errback_jobs(run), len(shop.errbacks(run)), len(shop.runs(run))) == (["succeeded"], 1, runs)
 
 
 FILLS_UP = """
