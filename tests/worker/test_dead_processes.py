@@ -125,8 +125,9 @@ def test_spawned_processes_are_no_different():
     with new_result_backend() as backend:
         settings = QUICK | backend | {"worker_pool_start_method": "spawn"}
         with new_shop(settings=settings, source=in_nodes(DAWDLING)) as shop:
-            call = shop.call("die", "return", task="linked", link_error=shop.module.errback.s())
-            with dying_unnoticed(shop, call) as run:
+            with dying_unnoticed(shop, shop.call("die", "return", task="linked")) as run:
                 pass
             assert ending(shop, run) == ("lost", 1, "FAILURE")
+            shop.worker()
+            run = shop.call("die", task="linked", link_error=shop.module.errback.s()).delay()
             assert (shop.errback_jobs(run), len(shop.errbacks(run))) == (["succeeded"], 1)
