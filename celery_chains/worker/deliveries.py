@@ -79,6 +79,11 @@ class Delivery(NamedTuple):
         return str(registry.type_to_name.get(self.content_type) or task.serializer)
 
     @property
+    def may_run_unclaimed(self) -> bool:
+        """Whether it begins even while the store is down."""
+        return self.plain or bool(self.header and self.header.follows)
+
+    @property
     def is_last(self) -> bool:
         """Whether it has had all its recoveries, and so is lost if it dies."""
         return self.header.is_last if self.header else self.recoveries >= MAX_RECOVERIES

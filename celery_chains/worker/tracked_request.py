@@ -126,9 +126,7 @@ class TrackedRequest(workers.RequestMixin):
         ending = Ending(Outcome.LOST, error_text(error))
         if delivery.step_of and is_last:
             self.worker_node.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
-        if delivery.plain or (
-            delivery.header and delivery.header.follows
-        ):  # the store may have been down when it began
+        if delivery.may_run_unclaimed:
             self.report(ReportKind.LET_GO if self._is_sent_again else ReportKind.DIED, ending)
 
     def _call_errbacks(self, error: BaseException) -> None:

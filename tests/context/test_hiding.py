@@ -7,6 +7,7 @@ from celery import Task
 
 from celery_chains import Trigger, continues_after, scheduled
 from celery_chains.testing import Simulation
+from celery_chains.worker import deaths
 from tests.flower.test_access import CALLS
 from tests.support.flower import BASIC_AUTH, LOGIN, Flower, new_project
 
@@ -36,12 +37,14 @@ def test_the_command_line_and_the_log_show_no_hidden_argument_and_no_header(shop
     chains.update("stored", task=flaky)
     batch = chains.batch([secret, discreet.s("hunter2")])
     chains.enqueue(shop.ok).then(secret, pass_result=True)
+    sim.lose_next(doomed := shop.task("doomed"))
+    chains.enqueue(doomed.s("hunter2").set(**HIDDEN, headers={"token": "hunter2"}, link_error=shop.ok.si()))
     secret.delay()
     sim.advance(300)
     ids = [record.id for record in chains.history()] + [trigger.name for trigger in chains.triggers()]
     commands = [["list"], ["history"], ["running"], ["batches", batch.id], *(["show", id] for id in ids)]
     seen = "".join(cli(*words) + cli(*words, "--json") for words in commands)
-    assert "(hidden)" in seen and "hunter2" not in seen + caplog.text
+    assert "(hidden)" in seen and deaths.TASK in seen and "hunter2" not in seen + caplog.text
     assert shown.count("(hidden)") > len(shown) - 2  # the retry of the plain run is Celery's own
     assert chains.get("stored").args == ["hunter2"]
 
