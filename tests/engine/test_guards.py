@@ -128,6 +128,13 @@ def test_the_death_of_a_retry_counts_although_the_store_has_yet_to_hear_of_that_
     assert [(record.outcome, record.attempts) for record in office.chains.history()] == [("lost", 2)]
 
 
+def test_the_death_of_a_run_counts_although_beat_has_yet_to_record_that_it_sent_it_untracked(office):
+    office.run(lambda tx: tx.add(FiringRow("id", "task", tx.now, tracked=False)))
+    run = claims.PlainRun("task", None, None, 0, False, None, None)
+    office.end(Report(ReportKind.DIED, "id", new_id(), 0, Ending(Outcome.LOST, "It died."), plain=run), "lost")
+    assert [record.outcome for record in office.chains.history()] == ["lost"]
+
+
 def test_a_plain_run_that_only_the_broker_could_bring_back_is_lost_once_its_worker_has_acknowledged_it(office):
     run, by = claims.PlainRun("task", None, None, 0, False, None, None), claims.Claimant(new_id(), "worker", True)
     office.run(lambda tx: claims.adopt(tx, "id", run, by))

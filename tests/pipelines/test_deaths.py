@@ -53,6 +53,14 @@ def test_no_veto_keeps_it_from_being_called(shop, told):
     assert (len(told), shop.outcomes(task=deaths.TASK)) == (1, ["succeeded"])
 
 
+def test_a_task_that_ends_by_itself_leaves_no_job(shop, told):
+    sim, chains = shop.start()
+    for task in (shop.ok, shop.bad):
+        chains.enqueue(task.s().set(link_error=shop.errback.s()))
+    sim.advance(1)
+    assert (len(told), sorted(shop.outcomes())) == (1, ["failed", "succeeded"])
+
+
 def test_a_task_with_no_errback_leaves_no_job(shop):
     sim, chains = shop.start()
     sim.lose_next(shop.ok)

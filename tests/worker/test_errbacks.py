@@ -3,6 +3,7 @@
 import celery
 import pytest
 
+from celery_chains.broker.header import RECOVERIES
 from celery_chains.worker import deaths
 from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
@@ -38,6 +39,14 @@ def test_only_the_death_that_ends_a_firing_is_a_failure(shop, death):
     for run in doomed + mended:
         shop.shows(run, "FAILURE" if run in doomed else "SUCCESS")
     assert [len(shop.runs(run)) for run in doomed + mended] == [4] * 4 + [2] * 4
+
+
+def test_the_copy_that_a_worker_sent_in_an_outage_is_dropped_if_the_store_has_recovered_the_run(shop):
+    run = start(shop, "linked_late", "die", "return")
+    assert ending(shop, run) == ("succeeded", 2)
+    shop.call("return", task="linked_late", task_id=run.id, headers={RECOVERIES: 1}).delay()
+    shop.first_worker.wait_for_log(f"Dropped a redelivery of shop.linked_late[{run.id}]")
+    assert len(shop.runs(run)) == 2
 
 
 def after_celery(shop, run, events=1):
