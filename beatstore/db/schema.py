@@ -103,7 +103,7 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
             started_at=big, claimed_at=big, reason=text, sender=name, run_id=name, leases=number,
             is_step=flag, canvas=word, next_step=number, progress=text, retry_of=name, copy_of=big,
             exclusive_id=key, limits=text, limits_at=big, turn=big, holds=number, line=digest, backfill=flag,
-            on_death=text,
+            on_death=text, reuses_id=flag,
         ),
     )
     for column in ("trigger_id", "send_at", "expires_at", "node", "run_id", "holds"):

@@ -57,6 +57,7 @@ class PlainRun:
     age: int = 0  # how long ago it started
     app: str | None = None  # of its worker
     is_limited: bool = False
+    has_ended: bool = False  # before the store heard of it
     recoveries: int = 0  # that workers have given it through the broker, while the store was down
 
     @property
@@ -150,15 +151,18 @@ def _adopt_new(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool
         tx.save(firing)
         return firing
     is_new = not (run.redelivered and _is_repeat(run, record))
-    if is_new and run.is_limited:
-        return firing  # which cannot run unchecked
+    # A job's id stays the job's, unless a limit has to be asked.
+    if is_new and not run.has_ended and (record.trigger_id is None or run.is_limited):
+        firing.reuses_id = True
+        tx.save(firing)
+        return firing
     outbox.remove(Agenda(tx), firing)
     return is_new
 
 
 def _is_repeat(run: PlainRun, record: RecordRow) -> bool:
     """Whether a redelivery is of the run that has this record."""
-    if record.outcome == Outcome.LOST:  # an attempt may have sent a retry before it died
+    if record.outcome in (Outcome.LOST, Outcome.CANCELLED):  # an attempt may have sent a retry before it died
         return run.retries < record.attempts
     return bool(record.was_resent) or is_random(record.id)  # a caller that chooses ids may have used this one again
 

@@ -137,9 +137,11 @@ def _announce_again(tx: Tx, report: Report) -> None:
 def _adopt_late(tx: Tx, report: Report, run: PlainRun) -> None:
     """Make a firing of a plain run that began while the store was down, or never began."""
     unheard_death = report.kind == ReportKind.DIED and _is_news(tx.get(FiringRow, report.id, "lock"), run)
+    # A record of its id may be its own, as with a redelivery.
+    run = replace(run, redelivered=True) if unheard_death else replace(run, has_ended=True)
     if unheard_death or report.kind in (ReportKind.ENDED, ReportKind.REVOKED):
         by = Claimant(report.token, "", recover=run.next_message is not None, again=True, on_death=report.on_death)
-        adopted = claims.adopt(tx, report.id, replace(run, is_limited=False), by)
+        adopted = claims.adopt(tx, report.id, run, by)
         if isinstance(adopted, FiringRow):
             adopted.linked = 1
 
@@ -160,8 +162,8 @@ def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None
     if firing.cancel:
         return replace(ending, outcome=Outcome.CANCELLED, reason=firing.reason)
     if report.kind == ReportKind.DIED:
-        if report.plain and firing.next_message is None:  # its worker has not given it back to the broker
-            firing.recover = False
+        if report.plain and firing.recover and firing.next_message is None:  # nor does the broker still have it
+            return Ending(Outcome.LOST, f"{ending.reason} It was not run again, as its arguments could not be stored.")
         return _after_death(work, firing, str(ending.reason))
     if report.kind == ReportKind.REFUSED:
         firing.refusals += 1

@@ -19,7 +19,8 @@ def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, endin
     record = history.of_firing(ended, ending, tx.now, trigger)
     outbox.remove(work, ended)
     has_children = ended.trigger_id and (trigger is None or trigger.is_parent)
-    below = links.follow(record, partial(tx.find, LinkRow, "parent")) if ended.linked else links.NOTHING
+    follows_links = ended.linked and not ended.reuses_id
+    below = links.follow(record, partial(tx.find, LinkRow, "parent")) if follows_links else links.NOTHING
     if ended.tracked and (ended.run_id or has_children or any(below)):
         record.run_id, record.run_at = ended.run, None
         work.were_open.add(record.run)

@@ -238,6 +238,7 @@ class FiringRow(Row):
     next_step: int | None = None  # of its canvas, the position of the first that it has yet to start
     progress: str | None = None  # JSON: what its task has said of that
     on_death: str | None = None  # JSON: the columns of a job to store if this attempt's death ends it
+    reuses_id: bool | None = None  # of a plain run: an earlier one has made the children of that id
     holds: Holds | None = None
     line: str | None = None  # while it is blocked
     cancel: Cancel = Cancel.NO

@@ -10,12 +10,14 @@ MAX_VALUE_BYTES = 1024 * 1024
 
 _USER_PASSWORD = re.compile(r"(://[^\s:/]{0,256}:)(?:(?!://)\S){1,1024}@")
 _QUERY_PASSWORD = re.compile(r"([?&;]\w{0,32}(?:password|passwd|pwd|secret|token)=)[^\s&;'\"]+", re.IGNORECASE)
+_LAST_RETRY = re.compile(r"(Can't retry \S{1,512}\]) args:.*")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def masked(text: str) -> str:
-    """The text with the password of every URL in it replaced by stars."""
+    """The text with stars for each URL's password, and without the arguments that Celery names after a last retry."""
+    text = _LAST_RETRY.sub(r"\1", text)
     return _QUERY_PASSWORD.sub(r"\1***", _USER_PASSWORD.sub(r"\1***@", text))
 
 

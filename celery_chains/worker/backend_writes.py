@@ -80,8 +80,8 @@ class Writes:
         return write.run() if write.is_needed else backend_calls.call_aside(self.task, write.run, MAIN_TIMEOUT)
 
 
-class DeathWrites(Writes):
-    """Those for a death that the store will tell the task's errbacks and its canvas of."""
+class UntoldWrites(Writes):
+    """Those for a failure that something else tells the task's errbacks and its canvas of."""
 
     def _intercept(self, backend: Any) -> None:
         apps.intercept(backend, "mark_as_failure", _on_death)
@@ -190,7 +190,7 @@ def _on_store(usual: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def _on_death(usual: Callable[..., Any], *args: Any, **options: Any) -> None:
-    if isinstance(_current.get(), DeathWrites) and options.get("request") and _is_celerys_own_call():
+    if isinstance(_current.get(), UntoldWrites) and options.get("request") and _is_celerys_own_call():
         options["request"] = Request(vars(options["request"]) | dict.fromkeys(deaths.TOLD))
     usual(*args, **options)
 

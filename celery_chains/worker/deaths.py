@@ -10,6 +10,7 @@ from celery import Task, shared_task, states
 from celery.app.task import Context as Request
 from celery.exceptions import WorkerLostError
 
+from beatstore.model.keys import is_random
 from beatstore.model.text import to_json
 from celery_chains.broker import backend_calls, call_context, result_backend
 from celery_chains.core.context import current
@@ -51,8 +52,10 @@ def job_for(task: Any, request: Mapping[str, Any], delivery: Delivery) -> str | 
 def call_errbacks(self: Any, kept: dict[str, Any]) -> None:
     task, request = self.app.tasks.get(kept["task"], self), Request((self.request.headers or {}) | kept)
     in_canvas = bool(request.chord or request.chain)
+    # Under an id that its caller chose, a success may be another run's. But a canvas must not count a step twice.
+    asks = result_backend.keeps_result(task, kept) and (in_canvas or is_random(kept["id"]))
     try:
-        if result_backend.keeps_result(task, kept) and _state(task, kept["id"]) == states.SUCCESS:
+        if asks and _state(task, kept["id"]) == states.SUCCESS:
             return  # it died after it had succeeded, and its callbacks have been sent
     except Exception as error:  # each backend has errors of its own
         if in_canvas:

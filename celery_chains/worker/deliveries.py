@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Container, Mapping
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -14,8 +15,10 @@ from beatstore.engine.claims import MAX_RECOVERIES
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.model import Outcome, micros, new_id
+from beatstore.model.keys import MAX_NAME
 from beatstore.model.text import as_reason
 from celery_chains.broker.header import HEADER, RECOVERIES, FiringHeader
+from celery_chains.core.events import log
 
 #: Celery carries this stamp through every step of a canvas that replaces a firing's task.
 FOLLOWS = "chains_follows"
@@ -119,7 +122,10 @@ def of_message(
     )
     if step_of and step_of.follows == id:
         header, step_of = header or step_of, None
-    plain = header is None and (limited or task in linked) and len(id) <= 255
+    plain = header is None and (limited or task in linked)
+    if plain and len(id) > MAX_NAME:
+        log(logging.ERROR, f"{task}[{id}] runs without its links and limits: an id may have {MAX_NAME} characters.")
+        plain = False
     if not (header or plain or step_of):
         return None
     recoveries = headers[RECOVERIES] if headers.get(RECOVERIES) in range(MAX_RECOVERIES + 1) else 0

@@ -42,7 +42,7 @@ class Reporter:
             self.spool.marker.leave_fallback(report)
 
     def note_untracked(self) -> None:
-        """Tell the main process that a death of this run, which reuses an id, is for Celery alone to deal with."""
+        """Tell the main process that a death of this run, whose id is taken, is for Celery alone to deal with."""
         note = self.delivery.report(ReportKind.LET_GO, self.id, Ending(Outcome.CANCELLED), untracked=True)
         self.leave_fallback(note)
         self.spool.keep(note, recorded=True)

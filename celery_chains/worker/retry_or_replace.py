@@ -43,15 +43,14 @@ class RetryOrReplace:
 
         The store keeps it instead if it can, and sends it once this attempt has ended and it is due.
         """
+        app, request = self.runtime.app, self.request
+        if name == request["task"]:  # Celery would show on a retry what was hidden at first
+            options = call_context.hidden_arguments(app, request, request["args"], request["kwargs"]) | options
         if self.kind == ReportKind.HANDED_ON:
             result = send(name, args, kwargs, **options)
             self._sent = True
             return result
         if self.delivery.header:
-            app = self.runtime.app
-            if name == self.request["task"]:  # Celery would show on a retry what was hidden at first
-                hidden = call_context.hidden_arguments(app, self.request, self.request["args"], self.request["kwargs"])
-                options = hidden | options
             options["reply_to"] = self.request.get("reply_to")  # Celery gives a replacement the worker's own
             context = recording.headers_of(app, functools.partial(send, name), args, kwargs, options)
             context = call_context.to_pass_on(app, self.request) | context

@@ -20,7 +20,7 @@ from celery_chains.core import stored
 from celery_chains.core.endings import failure_of
 from celery_chains.core.events import log
 from celery_chains.worker import deaths, deliveries, rerunning
-from celery_chains.worker.backend_writes import MAIN_TIMEOUT, DeathWrites, Writes
+from celery_chains.worker.backend_writes import MAIN_TIMEOUT, UntoldWrites, Writes
 from celery_chains.worker.deliveries import Delivery
 from celery_chains.worker.worker_node import WorkerNode
 
@@ -111,7 +111,7 @@ class TrackedRequest(workers.RequestMixin):
                 self._call_errbacks(error)
             return
         try:
-            with self._sparing_the_backend(DeathWrites if has_job else Writes):
+            with self._sparing_the_backend(UntoldWrites if has_job else Writes):
                 celerys_way()
         finally:
             self._report_death(delivery, error, is_last=not self._is_sent_again)
@@ -144,18 +144,20 @@ class TrackedRequest(workers.RequestMixin):
             super().cancel(*args, **kwargs)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
+        is_told = False
         if not soft and not workers.is_in_cold_shutdown():
             if self._let_ending_stand(TimeLimitExceeded(timeout)):
                 return
             requeued = self.task.acks_late and not getattr(
                 self.task, "acks_on_timeout", self.task.acks_on_failure_or_timeout
             )
+            is_told = self.left_pool and not requeued  # Celery would tell its errbacks here, and in `on_failure` too
             again = ReportKind.RETRY if self.delivery and self.delivery.header else ReportKind.LET_GO
             ending = Ending(Outcome.FAILED, f"TimeLimitExceeded: it ran past its time limit of {timeout} s.")
             ending.failure, ending.in_doubt = failure_of(TimeLimitExceeded(timeout), None), True
             if not self._last_report:
                 self.report(again if requeued else ReportKind.ENDED, ending)
-        with self._sparing_the_backend():
+        with self._sparing_the_backend(UntoldWrites if is_told else Writes):
             super().on_timeout(soft, timeout)
 
     def ask_backend(self, ask: Callable[[], Any]) -> Any:
@@ -198,4 +200,4 @@ class TrackedRequest(workers.RequestMixin):
     def _sparing_the_backend(self, kind: type[Writes] = Writes) -> contextlib.AbstractContextManager[None]:
         """The whole worker would wait for a write from here. Each of these endings also leaves a notice."""
         writes = kind(self.task, self.id, lambda _: self._last_report is not None)
-        return writes.taken_over() if self._is_tracked or kind is DeathWrites else contextlib.nullcontext()
+        return writes.taken_over() if self._is_tracked or kind is UntoldWrites else contextlib.nullcontext()

@@ -12,6 +12,7 @@ from tests.flower.test_access import CALLS
 from tests.support.flower import BASIC_AUTH, LOGIN, Flower, new_project
 
 pytestmark = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+TRACE = "celery.app.trace"
 HIDDEN = {"argsrepr": "(hidden)", "kwargsrepr": "{hidden}"}
 
 
@@ -23,11 +24,12 @@ class Discreet(Task):
 def test_the_command_line_and_the_log_show_no_hidden_argument_and_no_header(shop, cli, caplog):
     caplog.set_level(logging.DEBUG)
     flaky = shop.task(
-        "flaky", lambda task, *_: shown.append(task.request.argsrepr) or task.retry(exc=OSError(), max_retries=1)
+        "flaky", lambda task, *_, **__: shown.append(task.request.argsrepr) or task.retry(exc=OSError(), max_retries=1)
     )
     secret, shown = flaky.s("hunter2", password="hunter2").set(**HIDDEN), []
     continues_after(flaky, on="failure")(shop.task("handler"))
     shop.app.add_periodic_task(60, secret)
+    spent = shop.task("spent", lambda task, *_: task.retry(max_retries=0))
     discreet = shop.task("discreet", base=Discreet)
     scheduled(60, args=["hunter2"])(discreet)
     sim, chains = shop.start()
@@ -37,6 +39,7 @@ def test_the_command_line_and_the_log_show_no_hidden_argument_and_no_header(shop
     chains.update("stored", task=flaky)
     batch = chains.batch([secret, discreet.s("hunter2")])
     chains.enqueue(shop.ok).then(secret, pass_result=True)
+    chains.enqueue(spent.s("hunter2").set(**HIDDEN))
     sim.lose_next(doomed := shop.task("doomed"))
     chains.enqueue(doomed.s("hunter2").set(**HIDDEN, headers={"token": "hunter2"}, link_error=shop.ok.si()))
     secret.delay()
@@ -44,8 +47,12 @@ def test_the_command_line_and_the_log_show_no_hidden_argument_and_no_header(shop
     ids = [record.id for record in chains.history()] + [trigger.name for trigger in chains.triggers()]
     commands = [["list"], ["history"], ["running"], ["batches", batch.id], *(["show", id] for id in ids)]
     seen = "".join(cli(*words) + cli(*words, "--json") for words in commands)
-    assert "(hidden)" in seen and deaths.TASK in seen and "hunter2" not in seen + caplog.text
-    assert shown.count("(hidden)") > len(shown) - 2  # the retry of the plain run is Celery's own
+    assert "(hidden)" in seen and deaths.TASK in seen and "Can't retry" in seen
+    ours = (
+        line.getMessage() for line in caplog.records if "Can't retry" not in line.getMessage() or line.name != TRACE
+    )
+    assert "hunter2" not in seen + "".join(ours)
+    assert set(shown) == {"(hidden)"}
     assert chains.get("stored").args == ["hunter2"]
 
 

@@ -118,7 +118,21 @@ def test_a_plain_run_that_both_the_store_and_the_broker_bring_back_runs_again_on
 def test_a_redelivery_under_a_finished_id_runs_only_if_a_second_call_may_have_that_id(office, deliver, id, runs):
     first = deliver(retries=1, redelivered=False, id=id)
     office.end(Report(ReportKind.ENDED, id, first.token, 2, Ending(Outcome.SUCCEEDED)))
-    assert deliver(id=id) is runs
+    assert bool(deliver(id=id)) is runs
+
+
+@pytest.mark.parametrize(
+    ("before", "is_news"), [("succeeded", True), ("failed", True), ("lost", False), ("cancelled", False)]
+)
+def test_the_death_of_a_run_that_began_in_an_outage_counts_unless_the_record_of_its_id_may_be_its_own(
+    office, deliver, before, is_news
+):
+    first = deliver(redelivered=False)
+    office.end(Report(ReportKind.ENDED, "id", first.token, 1, Ending(Outcome(before))), before)
+    run = claims.PlainRun("task", None, "{}", 0, False, None, None)
+    death = Report(ReportKind.DIED, "id", new_id(), 0, Ending(Outcome.LOST, "It died."), plain=run)
+    office.run(lambda tx: completions.record(tx, death))
+    assert [firing.attempt for firing in office.chains.running(include_queued=True)] == [2] * is_news
 
 
 def test_the_death_of_a_retry_counts_although_the_store_has_yet_to_hear_of_that_retry(office, deliver):
@@ -154,7 +168,7 @@ def test_a_plain_run_that_the_broker_keeps_delivering_is_recovered_as_often_as_a
     assert ([each.attempt for each in runs], deliver()) == ([1, 2, 3, 4], False)
     office.end(Report(ReportKind.DIED, "id", last.token, 4, Ending(Outcome.LOST, "It died.")), "lost")
     assert [record.outcome for record in office.chains.history()] == ["lost"]
-    assert (deliver(), deliver(retries=4)) == (False, True)  # a retry that the last one had sent is still owed
+    assert (deliver(), deliver(retries=4).attempt) == (False, 5)  # a retry that the last one had sent is still owed
 
 
 @pytest.mark.parametrize("kind", [ReportKind.REFUSED, ReportKind.NOT_STARTED])

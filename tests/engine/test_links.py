@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from celery_chains import Every, InvalidTrigger, On, Trigger, continues_after, current
+from celery_chains import Every, InvalidTrigger, Limit, On, Trigger, continues_after, current
 
 
 def night(shop, first):
@@ -77,7 +77,7 @@ def test_a_plain_run_makes_one_child_however_it_goes(shop):
     sim.advance(20)
     parents = sorted((run.context.parent.task, run.context.parent.outcome) for run in shop.of("child"))
     assert parents == [("flaky", "succeeded"), ("ok", "lost"), ("replaced", "failed")]
-    assert [record.attempts for record in chains.history(task=flaky)] == [3]
+    assert [record.attempts for record in chains.history(task=flaky)] == [3, 3]
     assert list(chains.running(include_queued=True)) == []
 
 
@@ -149,3 +149,33 @@ def test_current_is_empty_outside_a_firing():
         {},
         False,
     )
+
+
+@pytest.mark.parametrize("limits", [None, Limit("one", concurrent=1)])
+def test_each_plain_run_under_one_id_is_recorded_and_only_the_first_makes_children(shop, limits):
+    parent = shop.task("parent", limits=limits)
+    continues_after(parent)(shop.task("child"))
+    sim, _ = shop.start()
+    for _ in range(3):
+        parent.apply_async(task_id="order-7")
+        sim.advance(1)
+    assert (shop.outcomes(task=parent.name), shop.outcomes(task="child")) == (["succeeded"] * 3, ["succeeded"])
+
+
+def test_a_plain_run_under_a_jobs_id_leaves_that_jobs_outcome(shop):
+    continues_after(shop.bad)(shop.task("child"))
+    sim, chains = shop.start()
+    job = chains.enqueue(shop.ok)
+    sim.advance(1)
+    shop.bad.apply_async(task_id=job.id)
+    sim.advance(1)
+    assert (job.wait(0).outcome, shop.outcomes()) == ("succeeded", ["succeeded"])
+
+
+def test_a_plain_run_whose_id_is_too_long_for_the_store_says_that_it_has_no_links(shop, caplog):
+    continues_after(shop.ok)(shop.task("child"))
+    sim, _ = shop.start()
+    for length in (255, 256):
+        shop.ok.apply_async(task_id="x" * length)
+    sim.advance(1)
+    assert (shop.outcomes(task="child"), caplog.text.count("runs without its links")) == (["succeeded"], 1)

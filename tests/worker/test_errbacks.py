@@ -68,18 +68,42 @@ def test_a_death_that_is_not_recovered_has_its_errback_called_once(shop, task):
 def test_a_run_with_too_many_arguments_for_the_store_is_lost_and_has_its_errback_called(shop, task):
     run = start(shop, task, "die", extra="x" * 2**20)
     assert (ending(shop, run), shop.errback_jobs(run)) == (("lost", 1), ["succeeded"])
+    reason = next(each.reason for each in shop.chains.history(task=f"shop.{task}") if each.id == run.id)
+    assert ("arguments could not be stored" in reason) == (task == "linked_acked")
 
 
-@pytest.mark.parametrize(("task", "runs", "told"), [("linked", 2, ["WorkerLostError"]), ("linked_late", 3, [])])
-def test_the_death_of_a_run_that_reuses_an_id_stays_celerys(shop, task, runs, told):
+@pytest.mark.parametrize("task", ["act", "linked"])
+def test_a_hard_time_limit_has_its_errback_called_once(shop, task):
+    call = shop.call("hold", task=task, link_error=shop.module.errback.s(), time_limit=1)
+    run = shop.chains.enqueue(call) if task == "act" else call.delay()
+    shop.first_worker.wait_for_log(f"exceeded for shop.{task}[{run.id}]")
+    assert after_celery(shop, run) == ["TimeLimitExceeded"]
+
+
+@pytest.mark.parametrize(("task", "runs", "told"), [("linked", 2, 1), ("linked_acked", 3, 0), ("linked_late", 3, 0)])
+def test_the_death_of_a_run_that_reuses_a_finished_id_is_dealt_with_as_any_other(shop, task, runs, told):
     id = f"order-{celery.uuid()}"
     call = shop.call("return", "die", "return", task=task, link_error=shop.module.errback.s(), task_id=id)
     run = call.delay()
     assert ending(shop, run) == ("succeeded", 1)
-    run.forget()
+    call.delay()
+    query = "SELECT outcome FROM {history} WHERE id = :id ORDER BY seq"
+    outcomes = wait_until(lambda: shop.read(lambda tx: tx.column(query, id=id))[1:])
+    if told:
+        shop.errback_jobs(run)
+    assert (outcomes, len(shop.runs(run)), len(shop.errbacks(run))) == (["lost" if told else "succeeded"], runs, told)
+
+
+@pytest.mark.parametrize(("task", "runs", "told"), [("linked", 2, ["WorkerLostError"]), ("linked_late", 3, [])])
+def test_the_death_of_a_run_whose_id_is_in_use_stays_celerys(shop, task, runs, told):
+    id = f"order-{celery.uuid()}"
+    call = shop.call("hold", "die", "return", task=task, link_error=shop.module.errback.s(), task_id=id)
+    run = call.delay()
+    shop.journal.wait_for(event="ran", id=id)
     call.delay()
     wait_until(lambda: shop.stored_state(run) == ("FAILURE" if told else "SUCCESS"))
     assert (after_celery(shop, run, events=len(told)), len(shop.runs(run))) == (told, runs)
+    shop.release(run)
 
 
 def test_no_errback_is_called_for_a_death_after_the_backend_has_the_success(shop):

@@ -214,6 +214,21 @@ def test_a_plain_run_that_dies_while_the_store_is_down_is_recovered_as_usual(ser
             assert (shop.errback_jobs(run), len(shop.errbacks(run)), len(shop.runs(run))) == (["succeeded"], 1, runs)
 
 
+def test_a_run_that_reuses_an_id_and_dies_while_the_store_is_down_has_its_errback_called(server):
+    with new_shop(server, settings=QUICK | {"worker_lost_wait": 0.5}) as shop:
+        worker = shop.open()
+        call = shop.call("return", "die", task="linked", link_error=shop.module.errback.s(), task_id=f"order-{uuid()}")
+        run = call.delay()
+        shop.journal.wait_for(event="on_success", parent=run.id)
+        server.stop()
+        try:
+            call.delay()
+            worker.wait_for_log("Task handler raised error: WorkerLostError")
+        finally:
+            server.start()
+        assert (shop.errback_jobs(run), len(shop.errbacks(run))) == (["succeeded"], 1)
+
+
 FILLS_UP = """
 import sqlalchemy
 
