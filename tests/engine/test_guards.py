@@ -135,6 +135,13 @@ def test_the_death_of_a_run_that_began_in_an_outage_counts_unless_the_record_of_
     assert [firing.attempt for firing in office.chains.running(include_queued=True)] == [2] * is_news
 
 
+def test_the_ending_of_a_run_that_began_in_an_outage_counts_once_however_often_it_is_reported(office):
+    run = claims.PlainRun("task", None, None, 0, False, None, None)
+    ended = Report(ReportKind.ENDED, "id", new_id(), 0, Ending(Outcome.SUCCEEDED), plain=run)
+    assert [office.run(lambda tx: completions.record(tx, ended)) for _ in range(2)] == [True, False]
+    assert len(list(office.chains.history())) == 1
+
+
 def test_the_death_of_a_retry_counts_although_the_store_has_yet_to_hear_of_that_retry(office, deliver):
     deliver(redelivered=False)
     retry = claims.PlainRun("task", None, None, 1, False, None, None)

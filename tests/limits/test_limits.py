@@ -258,12 +258,13 @@ def test_a_plain_run_that_waits_keeps_the_serializer_of_its_call(shop, padding):
 
 def test_a_plain_run_that_reuses_an_id_is_checked_too(shop):
     call, starts = api(shop, limits=ONE)
-    sim, _ = shop.start()
+    sim, chains = shop.start()
     sim.takes(call, 3)
-    for id in ("same", "same", "other"):
+    job = chains.enqueue(shop.ok)
+    for id in ("same", "same", "other", job.id):
         call.apply_async(["a"], task_id=id)
     sim.advance(100)
-    assert [start for *_, start in starts] == [0, 3, 6]
+    assert [start for *_, start in starts] == [0, 3, 6, 9]
 
 
 def test_the_limit_of_a_canvas_or_a_replaced_task_applies_to_the_steps_that_fit(shop):
