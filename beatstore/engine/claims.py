@@ -8,7 +8,7 @@ from beatstore.db.transaction import Tx, chunks
 from beatstore.engine import history, outbox
 from beatstore.engine.agenda import Agenda
 from beatstore.model import Outcome
-from beatstore.model.keys import is_random
+from beatstore.model.keys import is_drawn_by_a_store, is_random
 from beatstore.model.rows import ALL_PAUSED, FiringRow, RecordRow
 from beatstore.model.states import Cancel
 from beatstore.model.transitions import Transition
@@ -144,20 +144,25 @@ def _adopt_new(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool
     tx.add(firing)
     tx.flush()
     record = history.latest(tx, id)
-    if record is None:
-        return firing
-    if record.outcome == Outcome.SENT:
+    if record and record.outcome == Outcome.SENT:
         firing.grp, firing.name, firing.scheduled_at = record.grp, record.name, record.scheduled_at or tx.now
         tx.save(firing)
         return firing
-    is_new = not (run.redelivered and _is_repeat(run, record))
-    # A job's id stays the job's, unless a limit has to be asked.
-    if is_new and not run.has_ended and (record.trigger_id is None or run.is_limited):
+    is_new = not (record and run.redelivered and _is_repeat(run, record))
+    if not (is_new and _may_have_id(tx, id, run, record)):
+        outbox.remove(Agenda(tx), firing)
+        return is_new
+    if record:
         firing.reuses_id = True
         tx.save(firing)
-        return firing
-    outbox.remove(Agenda(tx), firing)
-    return is_new
+    return firing
+
+
+def _may_have_id(tx: Tx, id: str, run: PlainRun, record: RecordRow | None) -> bool:
+    """A job's id stays the job's. Once that has ended, a run may borrow it to ask its limits."""
+    if is_drawn_by_a_store(id) and tx.rows("SELECT 1 FROM {triggers} WHERE id = :id", id=id):
+        return False
+    return record is None or (not run.has_ended and (record.trigger_id is None or run.is_limited))
 
 
 def _is_repeat(run: PlainRun, record: RecordRow) -> bool:

@@ -22,6 +22,11 @@ def is_random(id: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{8}-[0-9a-f]{4}-[47][0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}", id))
 
 
+def is_drawn_by_a_store(id: str) -> bool:
+    """Whether `new_id` may have made it, as it has none of Celery's."""
+    return is_random(id) and id[14] == "7"
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Key:
     """The name of a trigger. A key in the default group equals its bare name."""

@@ -162,13 +162,15 @@ def test_each_plain_run_under_one_id_is_recorded_and_only_the_first_makes_childr
     assert (shop.outcomes(task=parent.name), shop.outcomes(task="child")) == (["succeeded"] * 3, ["succeeded"])
 
 
-def test_a_plain_run_under_a_jobs_id_leaves_that_jobs_outcome(shop):
+@pytest.mark.parametrize("due", [0, 5])
+def test_a_plain_run_under_a_jobs_id_leaves_that_job_alone(shop, due):
     continues_after(shop.bad)(shop.task("child"))
     sim, chains = shop.start()
-    job = chains.enqueue(shop.ok)
+    sim.takes(shop.bad, 10)
+    job = chains.enqueue(shop.ok, delay=due)
     sim.advance(1)
     shop.bad.apply_async(task_id=job.id)
-    sim.advance(1)
+    sim.advance(20)
     assert (job.wait(0).outcome, shop.outcomes()) == ("succeeded", ["succeeded"])
 
 

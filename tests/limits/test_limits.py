@@ -261,6 +261,7 @@ def test_a_plain_run_that_reuses_an_id_is_checked_too(shop):
     sim, chains = shop.start()
     sim.takes(call, 3)
     job = chains.enqueue(shop.ok)
+    sim.advance()
     for id in ("same", "same", "other", job.id):
         call.apply_async(["a"], task_id=id)
     sim.advance(100)
