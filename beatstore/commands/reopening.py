@@ -30,7 +30,7 @@ def unpark(work: Agenda, trigger: TriggerRow) -> None:
             and record.outcome == Outcome.NOT_EXECUTED
             and _supersede(tx, record, trigger.id)
         ):
-            tx.execute("UPDATE {history} SET run_at = NULL WHERE seq = :seq", seq=record.seq)
+            history.unlist_run(tx, record)
             if trigger.is_step:
                 take_place(work, record, trigger, name := exclusive_name_around(tx, record))
                 trigger.exclusive_name = trigger.exclusive_name or name

@@ -120,7 +120,7 @@ def metadata(prefix: str, dialect: sa.Dialect) -> sa.MetaData:
             parent_id=name, root_id=name, batch_id=uuid, batch_index=number, message=text, result=text,
             payload_error=text, result_error=text, definition=text, sender=name, run_id=name,
             is_step=flag, canvas=word, run_at=big, cause_id=name, failure=text, retry_of=name, retried_as=name,
-            was_resent=flag,
+            was_resent=flag, token=uuid,
         ),
     )
     index(history, "id")

@@ -57,7 +57,7 @@ class PlainRun:
     age: int = 0  # how long ago it started
     app: str | None = None  # of its worker
     is_limited: bool = False
-    has_ended: bool = False  # before the store heard of it
+    is_over: bool = False  # the store hears of it from its report, which may come twice
     recoveries: int = 0  # that workers have given it through the broker, while the store was down
 
     @property
@@ -148,7 +148,7 @@ def _adopt_new(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool
         firing.grp, firing.name, firing.scheduled_at = record.grp, record.name, record.scheduled_at or tx.now
         tx.save(firing)
         return firing
-    is_new = not (record and run.redelivered and _is_repeat(run, record))
+    is_new = not (record and _is_repeat(tx, run, record, by.token))
     if not (is_new and _may_have_id(tx, id, run, record)):
         outbox.remove(Agenda(tx), firing)
         return is_new
@@ -162,14 +162,18 @@ def _may_have_id(tx: Tx, id: str, run: PlainRun, record: RecordRow | None) -> bo
     """A job's id stays the job's. Once that has ended, a run may borrow it to ask its limits."""
     if is_drawn_by_a_store(id) and tx.rows("SELECT 1 FROM {triggers} WHERE id = :id", id=id):
         return False
-    return record is None or (not run.has_ended and (record.trigger_id is None or run.is_limited))
+    return record is None or record.trigger_id is None or (run.is_limited and not run.is_over)
 
 
-def _is_repeat(run: PlainRun, record: RecordRow) -> bool:
-    """Whether a redelivery is of the run that has this record."""
+def _is_repeat(tx: Tx, run: PlainRun, record: RecordRow, token: str) -> bool:
+    """Whether a report or a delivery is of a run that history has. A caller that chooses ids may use one again."""
+    may_be_a_copy = bool(record.was_resent) or is_random(record.id)
+    if run.is_over:
+        own = "SELECT 1 FROM {history} WHERE id = :id AND token = :token"
+        return may_be_a_copy or bool(tx.rows(own, id=record.id, token=token))
     if record.outcome in (Outcome.LOST, Outcome.CANCELLED):  # an attempt may have sent a retry before it died
-        return run.retries < record.attempts
-    return bool(record.was_resent) or is_random(record.id)  # a caller that chooses ids may have used this one again
+        return run.redelivered and run.retries < record.attempts
+    return run.redelivered and may_be_a_copy
 
 
 def _take(tx: Tx, firing: FiringRow, run: PlainRun, by: Claimant) -> None:

@@ -137,11 +137,9 @@ def _announce_again(tx: Tx, report: Report) -> None:
 def _adopt_late(tx: Tx, report: Report, run: PlainRun) -> None:
     """Make a firing of a plain run that began while the store was down, or never began."""
     unheard_death = report.kind == ReportKind.DIED and _is_news(tx.get(FiringRow, report.id, "lock"), run)
-    # A record of its id may be its own, as with a redelivery.
-    run = replace(run, redelivered=True) if unheard_death else replace(run, has_ended=True)
     if unheard_death or report.kind in (ReportKind.ENDED, ReportKind.REVOKED):
         by = Claimant(report.token, "", recover=run.next_message is not None, again=True, on_death=report.on_death)
-        adopted = claims.adopt(tx, report.id, run, by)
+        adopted = claims.adopt(tx, report.id, replace(run, is_over=True), by)
         if isinstance(adopted, FiringRow):
             adopted.linked = 1
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from beatstore.db.transaction import Tx
 from beatstore.engine import firing, history, links, notices, outbox, retry_turns, trigger_state, values
 from beatstore.engine.agenda import Agenda, Ended
 from beatstore.engine.history import Ending
@@ -16,6 +17,8 @@ from beatstore.model.transitions import Transition
 def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, ending: Ending) -> RecordRow:
     """Turn a firing into its record. `trigger` is None for a plain run, or if it has been removed."""
     tx = work.tx
+    if ended.reuses_id:
+        _take_place_of_earlier_run(tx, ended)
     record = history.of_firing(ended, ending, tx.now, trigger)
     outbox.remove(work, ended)
     has_children = ended.trigger_id and (trigger is None or trigger.is_parent)
@@ -48,6 +51,14 @@ def end_firing(work: Agenda, ended: FiringRow, trigger: TriggerRow | None, endin
         work.members[ended.batch_id].append(record.outcome == Outcome.SUCCEEDED)
     follow_links(work, record, below)
     return record
+
+
+def _take_place_of_earlier_run(tx: Tx, ended: FiringRow) -> None:
+    """Of the plain runs under one id, the last counts."""
+    if (earlier := history.latest(tx, ended.id)) and earlier.trigger_id is None:
+        history.supersede(tx, earlier, ended.id)
+        history.unlist_run(tx, earlier)
+        ended.run_id = earlier.run_id
 
 
 def follow_links(work: Agenda, ended: RecordRow, below: links.Followed) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from beatstore.db.transaction import Tx
 from beatstore.model import On, Outcome
 from beatstore.model.choices import FAILURES
+from beatstore.model.keys import is_random
 from beatstore.model.rows import FiringRow, RecordRow, TriggerRow
 from beatstore.model.text import as_reason, to_json
 
@@ -92,7 +93,8 @@ def of_firing(firing: FiringRow, ending: Ending, now: int, trigger: TriggerRow |
         cause_id=ending.cause_id,
         failure=ending.failure,
         retry_of=firing.retry_of,
-        was_resent=(firing.trigger_id is None and firing.sends > 0) or None,
+        was_resent=(firing.trigger_id is None and firing.sends + firing.recoveries > 0) or None,
+        token=None if firing.trigger_id or is_random(firing.id) else firing.token,
     )
 
 
@@ -144,6 +146,11 @@ def decisive(tx: Tx, column: str, id: str) -> RecordRow | None:
             first: RecordRow = found[0]
             return first
     return None
+
+
+def unlist_run(tx: Tx, record: RecordRow) -> None:
+    """It is no longer a run by itself, since a newer record of its id will be."""
+    tx.execute("UPDATE {history} SET run_at = NULL WHERE seq = :seq", seq=record.seq)
 
 
 def supersede(tx: Tx, record: RecordRow, by: str) -> bool:

@@ -311,7 +311,8 @@ class RecordRow(Row):
     failure: str | None = None  # JSON: the traceback, and the exception as Celery's backends keep one
     retry_of: str | None = None
     retried_as: str | None = None  # what counts in its place: a new job, or itself once more
-    was_resent: bool | None = None  # of a plain run: the store has sent a message for it, beside its caller's
+    was_resent: bool | None = None  # of a plain run: it has had another message or delivery than its caller's first
+    token: str | None = None  # of a plain run whose caller chose its id: it tells a report from that of another run
 
     seq: int = 0
     # Only the transaction that makes it knows the rest.

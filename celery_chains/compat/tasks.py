@@ -86,6 +86,11 @@ def new_tracer(task: Any, app: Any, hostname: str | None) -> Any:
     return trace.build_tracer(task.name, task, app=app, hostname=hostname)
 
 
+def ensure_tracer(task: Any, app: Any) -> None:
+    if task.__trace__ is None:
+        task.__trace__ = new_tracer(task, app, None)
+
+
 def is_celerys_own_call(backend: Any) -> bool:
     """Whether Celery is calling this backend as it starts or ends a task. It is not if the task's code lies between."""
     for frame, _ in traceback.walk_stack(sys._getframe()):

@@ -214,8 +214,7 @@ def _on_replace(usual: Callable[[Any, Any], Any], task: Any, sig: Any) -> Any:
 
 def install_in_pool_process(app: Any) -> None:
     app = runtime_of(app).app
-    if (ours := app.tasks[deaths.TASK]).__trace__ is None:  # a spawned process has built its tracers without it
-        ours.__trace__ = tasks.new_tracer(ours, app, None)
+    tasks.ensure_tracer(app.tasks[deaths.TASK], app)  # a spawned process has built its tracers without it
     install(app)
     signals.worker_process_shutdown.connect(_mark_before_exit, dispatch_uid="celery_chains")
 

@@ -121,25 +121,48 @@ def test_a_redelivery_under_a_finished_id_runs_only_if_a_second_call_may_have_th
     assert bool(deliver(id=id)) is runs
 
 
-@pytest.mark.parametrize(
-    ("before", "is_news"), [("succeeded", True), ("failed", True), ("lost", False), ("cancelled", False)]
-)
-def test_the_death_of_a_run_that_began_in_an_outage_counts_unless_the_record_of_its_id_may_be_its_own(
-    office, deliver, before, is_news
-):
+@pytest.mark.parametrize("before", ["succeeded", "lost", "cancelled"])
+def test_a_death_under_a_finished_id_counts_only_if_it_is_another_runs(office, deliver, before):
     first = deliver(redelivered=False)
     office.end(Report(ReportKind.ENDED, "id", first.token, 1, Ending(Outcome(before))), before)
     run = claims.PlainRun("task", None, "{}", 0, False, None, None)
-    death = Report(ReportKind.DIED, "id", new_id(), 0, Ending(Outcome.LOST, "It died."), plain=run)
-    office.run(lambda tx: completions.record(tx, death))
-    assert [firing.attempt for firing in office.chains.running(include_queued=True)] == [2] * is_news
+    for token, queued in ((first.token, []), (new_id(), [2])):
+        death = Report(ReportKind.DIED, "id", token, 0, Ending(Outcome.LOST, "It died."), plain=run)
+        office.run(lambda tx, death=death: completions.record(tx, death))
+        assert [firing.attempt for firing in office.chains.running(include_queued=True)] == queued
 
 
-def test_the_ending_of_a_run_that_began_in_an_outage_counts_once_however_often_it_is_reported(office):
+def test_a_late_report_of_an_attempt_that_the_broker_has_delivered_again_does_not_count(office, deliver):
+    first, second = deliver(redelivered=False), deliver()
+    office.end(Report(ReportKind.ENDED, "id", second.token, 2, Ending(Outcome.SUCCEEDED)))
+    run = claims.PlainRun("task", None, "{}", 0, False, None, None)
+    death = Report(ReportKind.DIED, "id", first.token, 1, Ending(Outcome.LOST, "It died."), plain=run)
+    assert not office.run(lambda tx: completions.record(tx, death))
+
+
+def test_the_brokers_copy_of_a_plain_run_that_was_cancelled_does_not_run(office, deliver):
+    first = deliver(redelivered=False)
+    office.end(Report(ReportKind.ENDED, "id", first.token, 1, Ending(Outcome.CANCELLED)), "cancelled")
+    assert deliver() is False
+
+
+def test_a_late_report_of_an_attempt_that_the_store_has_recovered_does_not_count(office, deliver):
+    first, run = deliver(redelivered=False), claims.PlainRun("task", None, "{}", 0, False, None, None)
+    death = Report(ReportKind.DIED, "id", first.token, 1, Ending(Outcome.LOST, "It died."), plain=run)
+    office.end(death, "lost")
+    by = claims.Claimant(new_id(), "worker", True)
+    office.run(lambda tx: claims.claim(tx, "id", 2, by))
+    office.end(Report(ReportKind.ENDED, "id", by.token, 2, Ending(Outcome.SUCCEEDED)))
+    assert not office.run(lambda tx: completions.record(tx, death))
+
+
+@pytest.mark.parametrize(("id", "runs"), [("order-7", 2), (str(uuid.UUID(int=7, version=4)), 1)])
+def test_the_ending_of_a_run_that_began_in_an_outage_counts_once_however_often_it_is_reported(office, id, runs):
     run = claims.PlainRun("task", None, None, 0, False, None, None)
-    ended = Report(ReportKind.ENDED, "id", new_id(), 0, Ending(Outcome.SUCCEEDED), plain=run)
-    assert [office.run(lambda tx: completions.record(tx, ended)) for _ in range(2)] == [True, False]
-    assert len(list(office.chains.history())) == 1
+    for token in [new_id(), new_id()] * 2:
+        ended = Report(ReportKind.ENDED, id, token, 0, Ending(Outcome.SUCCEEDED), plain=run)
+        office.run(lambda tx, ended=ended: completions.record(tx, ended))
+    assert len(list(office.chains.history())) == runs
 
 
 def test_the_death_of_a_retry_counts_although_the_store_has_yet_to_hear_of_that_retry(office, deliver):

@@ -162,6 +162,23 @@ def test_each_plain_run_under_one_id_is_recorded_and_only_the_first_makes_childr
     assert (shop.outcomes(task=parent.name), shop.outcomes(task="child")) == (["succeeded"] * 3, ["succeeded"])
 
 
+@pytest.mark.parametrize("on", [On.SUCCESS, On.CANCELLATION, On.ANY_OUTCOME])
+@pytest.mark.parametrize("fails", [(True, False), (False, True), (True, True)])
+def test_of_the_plain_runs_under_one_id_the_last_counts_and_can_be_retried(shop, on, fails):
+    to_come = [*fails, False]
+    parent = shop.task("parent", lambda task: 1 / (not to_come.pop(0)))
+    continues_after(parent, on=on)(shop.task("child"))
+    sim, chains = shop.start()
+    for _ in fails:
+        parent.apply_async(task_id="order-7")
+        sim.advance(1)
+    outcome = "failed" if fails[-1] else "succeeded"
+    assert [(run.id, run.outcome) for run in chains.runs()] == [("order-7", outcome)]
+    assert chains.get_run("order-7").retry() == fails[-1]
+    sim.advance(1)
+    assert [(run.id, run.outcome) for run in chains.runs()] == [("order-7", "succeeded")]
+
+
 @pytest.mark.parametrize("due", [0, 5])
 def test_a_plain_run_under_a_jobs_id_leaves_that_job_alone(shop, due):
     continues_after(shop.bad)(shop.task("child"))

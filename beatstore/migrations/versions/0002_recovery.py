@@ -159,7 +159,7 @@ def upgrade() -> None:
     add_columns("triggers", pause_after_failures=number, pause_reason=text, failed_runs=number)
     add_columns("triggers", parent_list=text, is_joined=flag, unmet=number)
     add_columns("firings", next_step=number, progress=text, on_death=text, reuses_id=flag)
-    add_columns("history", run_at=big, cause_id=name, failure=text, retried_as=name, was_resent=flag)
+    add_columns("history", run_at=big, cause_id=name, failure=text, retried_as=name, was_resent=flag, token=uuid)
     add_columns("batches", run_id=name, canvas=word, depth=number, has_parked=flag)
     add_columns("misfires", held_by=text)
     add_columns("nodes", delegated=text)
