@@ -162,7 +162,7 @@ def _may_have_id(tx: Tx, id: str, run: PlainRun, record: RecordRow | None) -> bo
     """A job's id stays the job's. Once that has ended, a run may borrow it to ask its limits."""
     if is_drawn_by_a_store(id) and tx.rows("SELECT 1 FROM {triggers} WHERE id = :id", id=id):
         return False
-    return record is None or record.trigger_id is None or (run.is_limited and not run.is_over)
+    return record is None or record.trigger_id is None or run.is_limited
 
 
 def _is_repeat(tx: Tx, run: PlainRun, record: RecordRow, token: str) -> bool:

@@ -266,6 +266,7 @@ def test_a_plain_run_that_reuses_an_id_is_checked_too(shop):
         call.apply_async(["a"], task_id=id)
     sim.advance(100)
     assert [start for *_, start in starts] == [0, 3, 6, 9]
+    assert [record.retried_as for record in chains.history(task=shop.ok)] == [None]
 
 
 def test_the_limit_of_a_canvas_or_a_replaced_task_applies_to_the_steps_that_fit(shop):
