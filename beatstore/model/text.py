@@ -16,9 +16,13 @@ _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def masked(text: str) -> str:
-    """The text with stars for each URL's password, and without the arguments that Celery names after a last retry."""
-    text = _LAST_RETRY.sub(r"\1", text)
+    """The text with the password of every URL in it replaced by stars."""
     return _QUERY_PASSWORD.sub(r"\1***", _USER_PASSWORD.sub(r"\1***@", text))
+
+
+def without_arguments(error: str) -> str:
+    """The text of an error, less the arguments that Celery names after a last retry, which may be hidden ones."""
+    return _LAST_RETRY.sub(r"\1", error)
 
 
 def storable(text: str) -> str:
@@ -33,7 +37,7 @@ def as_reason(text: str) -> str:
 
 def error_text(error: BaseException) -> str:
     try:
-        words = str(error)
+        words = without_arguments(str(error))
     except Exception:
         words = ""
     return as_reason(f"{type(error).__name__}: {words}" if words else type(error).__name__)

@@ -6,7 +6,7 @@ from celery import states
 
 from beatstore.engine.history import Ending
 from beatstore.model import Outcome
-from beatstore.model.text import MAX_REASON, as_reason, error_text, masked
+from beatstore.model.text import MAX_REASON, as_reason, error_text, masked, without_arguments
 from celery_chains.compat.tasks import RECORDS_REJECTION
 from celery_chains.core import codec
 from celery_chains.core.context import Cancelled
@@ -45,12 +45,12 @@ def with_payload(ending: Ending, payload: Any) -> Ending:
 
 def failure_of(error: BaseException, traceback: str | None) -> str:
     """What history keeps of an error. The traceback has no locals, and loses its middle if it is long."""
-    if traceback and len(traceback := masked(traceback)) > _LONGEST_TRACEBACK:
+    if traceback and len(traceback := masked(without_arguments(traceback))) > _LONGEST_TRACEBACK:
         traceback = f"{traceback[: _LONGEST_TRACEBACK // 2]}\n[...]\n{traceback[-_LONGEST_TRACEBACK // 2 :]}"
     text, _ = codec.try_dumps(error.args, "")
     args = (
         codec.loads(text)
-        if text and len(text) <= MAX_REASON and masked(text) == text
+        if text and len(text) <= MAX_REASON and masked(without_arguments(text)) == text
         else [error_text(error).partition(": ")[2]]
     )
     kind = type(error)

@@ -56,6 +56,12 @@ def test_the_command_line_and_the_log_show_no_hidden_argument_and_no_header(shop
     assert chains.get("stored").args == ["hunter2"]
 
 
+def test_an_argument_that_only_looks_like_the_error_of_a_last_retry_is_shown_whole(shop, cli):
+    _, chains = shop.start()
+    job = chains.enqueue(shop.ok.s("Can't retry mail[7] args:(1,) kwargs:{}"))
+    assert "kwargs:{}" in cli("show", job.id)
+
+
 def test_flower_applies_format_task_and_without_authentication_shows_no_argument(store):
     config = """
 def format_task(task):
