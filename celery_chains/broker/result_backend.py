@@ -94,10 +94,10 @@ def _tell(runtime: Runtime, task: Any, notice: NoticeRow, standing: Standing) ->
         return
     result, call = notices.result_of(notice, record), stored.message(runtime.database.read, record.message)
     if standing.is_put_back:
-        if _state_in(backend, record.id, call) in states.PROPAGATE_STATES:
+        if state_in(backend, record.id, call) in states.PROPAGATE_STATES:
             apps.forget_result(backend, record.id)
         return
-    if _is_ignored(task, call, state) or _stays(_state_in(backend, record.id, call), notice, standing):
+    if _is_ignored(task, call, state) or _stays(state_in(backend, record.id, call), notice, standing):
         return
     missed = None
     if state == states.SUCCESS:
@@ -123,7 +123,7 @@ def _tell(runtime: Runtime, task: Any, notice: NoticeRow, standing: Standing) ->
             store(TaskError(why), states.FAILURE)
 
 
-def _state_in(backend: Any, id: str, call: dict[str, Any]) -> str:
+def state_in(backend: Any, id: str, call: dict[str, Any]) -> str:
     if replies.only_replies(backend):  # so only the thread that called can ask
         return str(backend.get_state(id) if call.get("reply_to") == backend.oid else states.PENDING)
     return str(backend.get_task_meta(id, cache=False)["status"])

@@ -84,7 +84,7 @@ class UntoldWrites(Writes):
     """Those for a failure that something else tells the task's errbacks and its canvas of."""
 
     def _intercept(self, backend: Any) -> None:
-        apps.intercept(backend, "mark_as_failure", _on_death)
+        apps.intercept(backend, "mark_as_failure", _on_untold)
         super()._intercept(backend)
 
 
@@ -189,7 +189,7 @@ def _on_store(usual: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return writes.write(Write(run, state, value, options.get("traceback"), is_needed))
 
 
-def _on_death(usual: Callable[..., Any], *args: Any, **options: Any) -> None:
+def _on_untold(usual: Callable[..., Any], *args: Any, **options: Any) -> None:
     if isinstance(_current.get(), UntoldWrites) and options.get("request") and _is_celerys_own_call():
         options["request"] = Request(vars(options["request"]) | dict.fromkeys(deaths.TOLD))
     usual(*args, **options)

@@ -55,7 +55,7 @@ def call_errbacks(self: Any, kept: dict[str, Any]) -> None:
     # Under an id that its caller chose, a success may be another run's. But a canvas must not count a step twice.
     asks = result_backend.keeps_result(task, kept) and (in_canvas or is_random(kept["id"]))
     try:
-        if asks and _state(task, kept["id"]) == states.SUCCESS:
+        if asks and _has_succeeded(task, kept):
             return  # it died after it had succeeded, and its callbacks have been sent
     except Exception as error:  # each backend has errors of its own
         if in_canvas:
@@ -64,5 +64,6 @@ def call_errbacks(self: Any, kept: dict[str, Any]) -> None:
     task.backend.mark_as_failure(kept["id"], died, request=request, store_result=in_canvas)
 
 
-def _state(task: Any, id: str) -> str:
-    return str(backend_calls.call_for_task(task, lambda: task.backend.get_task_meta(id, cache=False))["status"])
+def _has_succeeded(task: Any, kept: dict[str, Any]) -> bool:
+    state = backend_calls.call_for_task(task, lambda: result_backend.state_in(task.backend, kept["id"], kept))
+    return state == states.SUCCESS
