@@ -114,7 +114,7 @@ def test_two_processes_may_tell_it_at_once(shop, refusing, monkeypatch):
         sim._beat.run(lambda tx: missed_results.drop(tx, [job.id]))
         return "PENDING"
 
-    monkeypatch.setattr(result_backend, "_state_in", look_while_another_tells)
+    monkeypatch.setattr(result_backend, "state_in", look_while_another_tells)
     monkeypatch.setattr(shop.app.backend, "store_result", lambda *args, **_: stored.append(args))
     sim.advance()
     assert (stored, kept(shop)) == ([], 0)
