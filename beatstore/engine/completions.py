@@ -160,8 +160,8 @@ def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None
     if firing.cancel:
         return replace(ending, outcome=Outcome.CANCELLED, reason=firing.reason)
     if report.kind == ReportKind.DIED:
-        if report.plain and firing.recover and firing.next_message is None:  # nor does the broker still have it
-            return Ending(Outcome.LOST, f"{ending.reason} It was not run again, as its arguments could not be stored.")
+        if report.plain and firing.next_message is None:  # nor does the broker still have it
+            return ending
         return _after_death(work, firing, str(ending.reason))
     if report.kind == ReportKind.REFUSED:
         firing.refusals += 1

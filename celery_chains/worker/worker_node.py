@@ -95,6 +95,9 @@ class WorkerNode(Node):
         if delivery.header or delivery.plain:
             plain = rerunning.plain_run(task, request, delivery) if delivery.plain else None
             plain = plain and replace(plain, redelivered=False)  # this must not end some other delivery's run
+            if kind == ReportKind.DIED and plain and task.acks_late and plain.next_message is None:
+                why = f"{ending.reason} It was not run again, as its arguments could not be stored."
+                ending = replace(ending, reason=why)
             unclaimed = bool(delivery.header and delivery.header.follows)
             on_death = deaths.job_for(task, request, delivery) if kind == ReportKind.DIED else None
             self.submit(

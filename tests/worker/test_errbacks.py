@@ -3,6 +3,10 @@
 import celery
 import pytest
 
+from beatstore.engine import completions
+from beatstore.engine.completions import Report, ReportKind
+from beatstore.engine.history import Ending
+from beatstore.model import Outcome
 from celery_chains.broker.header import RECOVERIES
 from celery_chains.worker import deaths
 from tests.support.servers import Redis
@@ -64,9 +68,15 @@ def test_a_death_that_is_not_recovered_has_its_errback_called_once(shop, task):
     assert after_celery(shop, run, events=2) == ["WorkerLostError"]  # Celery's event, and ours
 
 
+@pytest.mark.parametrize("before_celery", [False, True])
 @pytest.mark.parametrize("task", ["linked", "linked_acked"])
-def test_a_run_with_too_many_arguments_for_the_store_is_lost_and_has_its_errback_called(shop, task):
-    run = start(shop, task, "die", extra="x" * 2**20)
+def test_a_run_with_too_many_arguments_for_the_store_is_lost_and_has_its_errback_called(shop, task, before_celery):
+    run = start(shop, task, "hold_and_die", extra="x" * 2**20)
+    shop.journal.wait_for(event="ran", id=run.id)
+    if before_celery:  # the worker's own look misses the process
+        death = Report(ReportKind.DIED, run.id, shop.firing(run).token, 1, Ending(Outcome.LOST, "It is gone."))
+        shop.chains._runtime.database.run(lambda tx: completions.record(tx, death))
+    shop.release(run)
     assert (ending(shop, run), shop.errback_jobs(run)) == (("lost", 1), ["succeeded"])
     reason = next(each.reason for each in shop.chains.history(task=f"shop.{task}") if each.id == run.id)
     assert ("arguments could not be stored" in reason) == (task == "linked_acked")
