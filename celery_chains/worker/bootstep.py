@@ -11,6 +11,7 @@ from celery_chains.broker.consumers import REPORTS
 from celery_chains.client import declared
 from celery_chains.compat import apps, check, workers
 from celery_chains.core.runtime import runtime_of
+from celery_chains.node.node import PULSE
 from celery_chains.worker.receiving import Receiver
 from celery_chains.worker.worker_node import WorkerNode
 
@@ -40,6 +41,14 @@ class ChainsStep(bootsteps.StartStopStep):
         workers.before_strategies(worker.consumer, self.receiver.install)
         apps.intercept(worker.consumer, "on_unknown_task", self.receiver.before_unknown)
         self.node.start()
+
+    def register_with_event_loop(self, worker: Any, hub: Any) -> None:
+        """Celery often looks at a dying process just too soon, and then not for five seconds.
+
+        An attempt counts as running until Celery has seen its process end, and read what that had sent.
+        """
+        if workers.has_processes(worker.pool):
+            hub.call_repeatedly(PULSE, worker.pool.maintain_pool)
 
     def close(self, worker: Any) -> None:
         """Celery calls it as any shutdown begins, while the broker's connection is still open."""
