@@ -1,4 +1,4 @@
-"""Jobs that a pool process has begun before its worker has read that it accepted them."""
+"""Deaths of pool processes that Celery notices late, or before it has read what they had accepted."""
 
 from contextlib import contextmanager
 
@@ -21,6 +21,11 @@ def dawdle(task_id, kwargs, **_):
 if "NO_MARKERS" in os.environ:
     from celery_chains.worker import markers
     markers._MARKERS = 0
+
+if "CELERY_NEVER_LOOKS" in os.environ:
+    from celery.concurrency.asynpool import AsynPool
+    AsynPool.timers = {}
+    AsynPool._event_process_exit = lambda pool, hub, process: pool._untrack_child_process(process, hub)
 """
 
 
@@ -29,6 +34,13 @@ def shop():
     with new_result_backend() as backend, new_shop(settings=QUICK | backend, source=in_nodes(DAWDLING)) as shop:
         shop.beat()
         yield shop
+
+
+def wait_until_running(shop, worker, tasks):
+    """As its main process counts them. A pool process logs a success before it has returned the result."""
+    worker.wait_for_log("succeeded in")
+    inspect = shop.app.control.inspect([worker.name], timeout=TIMEOUT)
+    wait_until(lambda: len(inspect.active()[worker.name]) == tasks)
 
 
 @contextmanager
@@ -45,7 +57,7 @@ def dying_unnoticed(shop, call, **env):
 
     other = run("hold", extra="dawdle")
     idle = psutil.Process(run("return")["pid"])
-    worker.wait_for_log("succeeded in")
+    wait_until_running(shop, worker, 1)
     idle.suspend()
     job = (shop.chains.enqueue if call.task == "shop.act" else celery.Signature.delay)(call.set(queue=queue))
     worker.wait_for_log(f"[{job.id}] received")
@@ -98,12 +110,24 @@ def test_the_store_refuses_the_second_run_of_processes_that_have_no_markers(shop
     assert ending(shop, job)[:2] == ("lost", 1)
 
 
+def test_a_death_is_noticed_without_celerys_own_looks_at_its_pool_and_after_a_reconnection(shop):
+    queue = shop.broker.queue("unwatched")
+    with Relay(shop.broker.url) as relay:
+        env = {"CELERY_BROKER_URL": relay.url, "CELERY_NEVER_LOOKS": "1"}
+        worker = shop.worker(concurrency=1, queues=queue, env=env)
+        assert shop.chains.enqueue(shop.call("die", queue=queue)).wait(TIMEOUT).outcome == "lost"
+        relay.cut()
+        wait_until(lambda: worker.logs().count("Connected to") == 2)
+        assert shop.chains.enqueue(shop.call("die", queue=queue)).wait(TIMEOUT).outcome == "lost"
+        worker.kill()
+
+
 def test_a_request_that_celery_forgets_as_it_reconnects_is_not_lost_while_it_runs_or_after(shop):
     queue = shop.broker.queue("forgotten")
     with Relay(shop.broker.url) as relay:
         worker = shop.worker(concurrency=1, queues=queue, env={"CELERY_BROKER_URL": relay.url})
         shop.chains.enqueue(shop.call("return", queue=queue)).wait(TIMEOUT)
-        worker.wait_for_log("succeeded in")
+        wait_until_running(shop, worker, 0)
         [process] = worker.children()
         process.suspend()
         job = shop.chains.enqueue(shop.module.act.s("hold", extra="hook:die").set(queue=queue))
