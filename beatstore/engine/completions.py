@@ -7,9 +7,10 @@ import json
 from dataclasses import dataclass, replace
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import canvases, claims, endings, handlers, history, inheritance, lookup, outbox
+from beatstore.engine import adoption, canvases, claims, endings, handlers, history, inheritance, lookup, outbox
+from beatstore.engine.adoption import PlainRun
 from beatstore.engine.children import AWAITING_ONLY
-from beatstore.engine.claims import MAX_RECOVERIES, Claimant, PlainRun
+from beatstore.engine.claims import MAX_RECOVERIES, Claimant
 from beatstore.engine.history import Ending
 from beatstore.engine.settlement import Settlement
 from beatstore.model import SECOND, Outcome
@@ -139,7 +140,7 @@ def _adopt_late(tx: Tx, report: Report, run: PlainRun) -> None:
     unheard_death = report.kind == ReportKind.DIED and _is_news(tx.get(FiringRow, report.id, "lock"), run)
     if unheard_death or report.kind in (ReportKind.ENDED, ReportKind.REVOKED):
         by = Claimant(report.token, "", recover=run.next_message is not None, again=True, on_death=report.on_death)
-        adopted = claims.adopt(tx, report.id, replace(run, is_over=True), by)
+        adopted = adoption.adopt(tx, report.id, replace(run, is_over=True), by)
         if isinstance(adopted, FiringRow):
             adopted.linked = 1
 

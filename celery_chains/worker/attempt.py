@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 from celery import states
 
 from beatstore.db.transaction import Tx
-from beatstore.engine import claims, outbox, results, values
+from beatstore.engine import adoption, claims, outbox, results, values
 from beatstore.engine.admission import CannotWait
-from beatstore.engine.claims import Claimant, PlainRun
+from beatstore.engine.adoption import PlainRun
+from beatstore.engine.claims import Claimant
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.model import SECOND, Outcome, instant
@@ -181,7 +182,7 @@ class Attempt:
         run = rerunning.plain_run(self.task, self.request, self.delivery)
 
         def adopt(tx: Tx) -> tuple[FiringRow | bool, FiringRow | None]:
-            adopted = claims.adopt(tx, self.id, run, self._claimant())
+            adopted = adoption.adopt(tx, self.id, run, self._claimant())
             if adopted is True and run.is_limited:  # another run has its id just now
                 raise CannotWait
             return adopted, self._admitted(tx, adopted)[1] if isinstance(adopted, FiringRow) else None

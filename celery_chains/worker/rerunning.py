@@ -5,7 +5,7 @@ from typing import Any
 
 from celery.app.task import Context as Request
 
-from beatstore.engine.claims import PlainRun
+from beatstore.engine.adoption import PlainRun
 from beatstore.model.errors import InvalidTrigger
 from celery_chains.broker import call_context
 from celery_chains.broker.recording import NOT_OPTIONS

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from beatstore.engine import claims, completions, notices, outbox, ownership, polling
+from beatstore.engine import adoption, claims, completions, notices, outbox, ownership, polling
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.maintenance import nodes, recovery
@@ -87,9 +87,9 @@ def test_a_claim_that_is_repeated_after_its_connection_broke_still_holds(office,
 
 def test_a_plain_run_is_adopted_again_only_by_the_process_that_has_tried_before(office):
     by = claims.Claimant(new_id(), "worker", False)
-    run = claims.PlainRun("task", None, None, 0, False, None, None)
+    run = adoption.PlainRun("task", None, None, 0, False, None, None)
     tries = (by, by._replace(again=True), by)
-    adopted = [office.run(lambda tx, by=by: claims.adopt(tx, "id", run, by)) for by in tries]
+    adopted = [office.run(lambda tx, by=by: adoption.adopt(tx, "id", run, by)) for by in tries]
     assert [each and each.id for each in adopted] == ["id", "id", False]
 
 
@@ -98,8 +98,8 @@ def deliver(office):
     """Has a worker adopt a plain run with `acks_late`."""
 
     def deliver(retries=0, redelivered=True, id="id"):
-        run = claims.PlainRun("task", None, "{}", retries, redelivered, None, None)
-        return office.run(lambda tx: claims.adopt(tx, id, run, claims.Claimant(new_id(), "worker", True)))
+        run = adoption.PlainRun("task", None, "{}", retries, redelivered, None, None)
+        return office.run(lambda tx: adoption.adopt(tx, id, run, claims.Claimant(new_id(), "worker", True)))
 
     return deliver
 
@@ -125,7 +125,7 @@ def test_a_redelivery_under_a_finished_id_runs_only_if_a_second_call_may_have_th
 def test_a_death_under_a_finished_id_counts_only_if_it_is_another_runs(office, deliver, before):
     first = deliver(redelivered=False)
     office.end(Report(ReportKind.ENDED, "id", first.token, 1, Ending(Outcome(before))), before)
-    run = claims.PlainRun("task", None, "{}", 0, False, None, None)
+    run = adoption.PlainRun("task", None, "{}", 0, False, None, None)
     for token, queued in ((first.token, []), (new_id(), [2])):
         death = Report(ReportKind.DIED, "id", token, 0, Ending(Outcome.LOST, "It died."), plain=run)
         office.run(lambda tx, death=death: completions.record(tx, death))
@@ -135,7 +135,7 @@ def test_a_death_under_a_finished_id_counts_only_if_it_is_another_runs(office, d
 def test_a_late_report_of_an_attempt_that_the_broker_has_delivered_again_does_not_count(office, deliver):
     first, second = deliver(redelivered=False), deliver()
     office.end(Report(ReportKind.ENDED, "id", second.token, 2, Ending(Outcome.SUCCEEDED)))
-    run = claims.PlainRun("task", None, "{}", 0, False, None, None)
+    run = adoption.PlainRun("task", None, "{}", 0, False, None, None)
     death = Report(ReportKind.DIED, "id", first.token, 1, Ending(Outcome.LOST, "It died."), plain=run)
     assert not office.run(lambda tx: completions.record(tx, death))
 
@@ -147,7 +147,7 @@ def test_the_brokers_copy_of_a_plain_run_that_was_cancelled_does_not_run(office,
 
 
 def test_a_late_report_of_an_attempt_that_the_store_has_recovered_does_not_count(office, deliver):
-    first, run = deliver(redelivered=False), claims.PlainRun("task", None, "{}", 0, False, None, None)
+    first, run = deliver(redelivered=False), adoption.PlainRun("task", None, "{}", 0, False, None, None)
     death = Report(ReportKind.DIED, "id", first.token, 1, Ending(Outcome.LOST, "It died."), plain=run)
     office.end(death, "lost")
     by = claims.Claimant(new_id(), "worker", True)
@@ -158,7 +158,7 @@ def test_a_late_report_of_an_attempt_that_the_store_has_recovered_does_not_count
 
 @pytest.mark.parametrize(("id", "runs"), [("order-7", 2), (str(uuid.UUID(int=7, version=4)), 1)])
 def test_the_ending_of_a_run_that_began_in_an_outage_counts_once_however_often_it_is_reported(office, id, runs):
-    run = claims.PlainRun("task", None, None, 0, False, None, None)
+    run = adoption.PlainRun("task", None, None, 0, False, None, None)
     for token in [new_id(), new_id()] * 2:
         ended = Report(ReportKind.ENDED, id, token, 0, Ending(Outcome.SUCCEEDED), plain=run)
         office.run(lambda tx, ended=ended: completions.record(tx, ended))
@@ -167,28 +167,28 @@ def test_the_ending_of_a_run_that_began_in_an_outage_counts_once_however_often_i
 
 def test_the_death_of_a_retry_counts_although_the_store_has_yet_to_hear_of_that_retry(office, deliver):
     deliver(redelivered=False)
-    retry = claims.PlainRun("task", None, None, 1, False, None, None)
+    retry = adoption.PlainRun("task", None, None, 1, False, None, None)
     office.end(Report(ReportKind.DIED, "id", new_id(), 0, Ending(Outcome.LOST, "It died."), plain=retry), "lost")
     assert [(record.outcome, record.attempts) for record in office.chains.history()] == [("lost", 2)]
 
 
 def test_the_death_of_a_run_counts_although_beat_has_yet_to_record_that_it_sent_it_untracked(office):
     office.run(lambda tx: tx.add(FiringRow("id", "task", tx.now, tracked=False)))
-    run = claims.PlainRun("task", None, None, 0, False, None, None)
+    run = adoption.PlainRun("task", None, None, 0, False, None, None)
     office.end(Report(ReportKind.DIED, "id", new_id(), 0, Ending(Outcome.LOST, "It died."), plain=run), "lost")
     assert [record.outcome for record in office.chains.history()] == ["lost"]
 
 
 def test_a_plain_run_that_only_the_broker_could_bring_back_is_lost_once_its_worker_has_acknowledged_it(office):
-    run, by = claims.PlainRun("task", None, None, 0, False, None, None), claims.Claimant(new_id(), "worker", True)
-    office.run(lambda tx: claims.adopt(tx, "id", run, by))
+    run, by = adoption.PlainRun("task", None, None, 0, False, None, None), claims.Claimant(new_id(), "worker", True)
+    office.run(lambda tx: adoption.adopt(tx, "id", run, by))
     office.end(Report(ReportKind.DIED, "id", by.token, 0, Ending(Outcome.LOST, "It died."), plain=run), "lost")
     assert [record.outcome for record in office.chains.history()] == ["lost"]
 
 
 def test_a_redelivery_that_ran_in_an_outage_ends_the_run_that_the_store_still_has(office, deliver):
     deliver(redelivered=False)
-    again = claims.PlainRun("task", None, "{}", 0, True, None, None)
+    again = adoption.PlainRun("task", None, "{}", 0, True, None, None)
     office.end(Report(ReportKind.ENDED, "id", new_id(), 0, Ending(Outcome.SUCCEEDED), plain=again))
     assert [(record.outcome, record.attempts) for record in office.chains.history()] == [("succeeded", 2)]
 
