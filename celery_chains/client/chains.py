@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from beatstore.commands import backfilling, pausing, retrying, starting, stopping, triggers, unique, updating
 from beatstore.commands.loading import Loaded
 from beatstore.db.transaction import Tx
-from beatstore.engine import links, lookup, waiting
+from beatstore.engine import history, links, lookup, waiting
 from beatstore.model import Key, Outcome, micros, new_id
 from beatstore.model.errors import InvalidSchedule, InvalidTrigger, NotFound
-from beatstore.model.rows import BatchRow
+from beatstore.model.rows import BatchRow, FiringRow
 from beatstore.queries import limits, listings
 from beatstore.schedules import Calendar
 from celery_chains.broker.recording import Recorder
@@ -130,7 +130,7 @@ class Chains(Listings):
         if not self._scope.read(
             lambda tx: tx.latest(lambda reader: listings.is_job(reader, id)) or listings.is_job(tx, id)
         ):
-            raise NotFound(f"There is no job with the id {id!r}. It may have been pruned from history.")
+            raise NotFound(f"There is no job with the id {id!r}. {self._scope.read(partial(_why_no_job, id=id))}")
         return Job(id, self._scope)
 
     def get_batch(self, id: str, missing_ok: bool = False) -> Batch:
@@ -283,3 +283,11 @@ class Chains(Listings):
             raise InvalidTrigger(f"A veto is a plain function of the context, not async, and {function!r:.60} is not.")
         self._runtime.vetoes.append(function)
         return function
+
+
+def _why_no_job(tx: Tx, id: str) -> str:
+    if tx.get(BatchRow, id):
+        return "That is a batch: use get_batch()."
+    if firing := tx.get(FiringRow, id) or history.latest(tx, id):
+        return f"That is a trigger's firing or a plain run of {firing.task}: see running() and history()."
+    return "It may have been pruned from history."

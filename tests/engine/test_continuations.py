@@ -262,8 +262,23 @@ def test_a_finished_job_is_a_parent_by_handle_but_not_by_key(shop):
     assert shop.runs[-1].args == ("ok",)
     with pytest.raises(ParentNotFound):
         chains.enqueue(shop.ok, after="once")
-    with pytest.raises(NotFound):
+    with pytest.raises(NotFound, match="may have been pruned"):
         chains.get_job("no such job")
+
+
+def test_get_job_says_so_if_the_id_is_that_of_a_triggers_firing(shop):
+    sim, chains = shop.start()
+    chains.schedule(Trigger("tick", shop.ok, schedule=Every(10)))
+    sim.advance(10)
+    record = next(iter(chains.history()))
+    with pytest.raises(NotFound, match=f"a trigger's firing or a plain run of {record.task}"):
+        chains.get_job(record.id)
+
+
+def test_get_job_says_so_if_the_id_is_a_batchs(shop):
+    _, chains = shop.start()
+    with pytest.raises(NotFound, match="get_batch"):
+        chains.get_job(chains.batch([shop.ok]).id)
 
 
 def _ends_without_outcome(shop, how):
