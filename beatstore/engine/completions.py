@@ -161,9 +161,7 @@ def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None
     if firing.cancel:
         return replace(ending, outcome=Outcome.CANCELLED, reason=firing.reason)
     if report.kind == ReportKind.DIED:
-        if report.plain and firing.next_message is None:  # nor does the broker still have it
-            return ending
-        return _after_death(work, firing, str(ending.reason))
+        return _after_death(work, firing, str(ending.reason), is_acknowledged=report.plain is not None)
     if report.kind == ReportKind.REFUSED:
         firing.refusals += 1
         if firing.refusals > MAX_REFUSALS:
@@ -206,13 +204,15 @@ def _replace(work: Settlement, firing: FiringRow, trigger: TriggerRow | None, re
     return None
 
 
-def _after_death(work: Settlement, firing: FiringRow, why: str) -> Ending | None:
+def _after_death(work: Settlement, firing: FiringRow, why: str, is_acknowledged: bool) -> Ending | None:
     tx = work.tx
     if not firing.recover:
         return Ending(Outcome.LOST, why)
     if firing.recoveries >= MAX_RECOVERIES:
         return Ending(Outcome.LOST, f"{why} It had been recovered {MAX_RECOVERIES} times already.")
     if firing.trigger_id is None and firing.next_message is None:
+        if is_acknowledged:
+            return Ending(Outcome.LOST, why)
         outbox.remove(work, firing)  # only the broker can send this plain run again
         return None
     firing.attempt, firing.recoveries, firing.reason = firing.attempt + 1, firing.recoveries + 1, as_reason(why)

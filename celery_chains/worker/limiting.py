@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery import group
-from celery.app.task import Context as Request
 from celery.backends.base import DisabledBackend
 
 from beatstore.db.transaction import Tx
@@ -15,8 +14,6 @@ from beatstore.engine import admission
 from beatstore.model import SECOND
 from beatstore.model.limits import Use, from_text
 from beatstore.model.rows import FiringRow
-from celery_chains.broker import call_context
-from celery_chains.broker.header import HEADER
 from celery_chains.client import limits
 from celery_chains.core.context import current
 from celery_chains.worker import rerunning
@@ -56,14 +53,8 @@ class Limiting:
 
     def put_back(self) -> bool:
         """Give the broker a message that the store cannot take. Returns False, after a pause, if it cannot either."""
-        task, args, kwargs = self.task, self.request["args"], self.request["kwargs"]
         with contextlib.suppress(Exception):
-            options = dict(task.signature_from_request(Request(dict(self.request)), args, kwargs).options)
-            options |= call_context.hidden_arguments(task.app, self.request, args, kwargs)
-            if header := self.delivery.header:
-                options["headers"] = {**(options.get("headers") or {}), HEADER: header.to_json()}
-            options |= {"countdown": _COME_BACK_AFTER, "serializer": self.delivery.serializer(task)}
-            task.app.send_task(task.name, args, kwargs, **options)
+            rerunning.send_same(self.task, self.request, self.delivery, countdown=_COME_BACK_AFTER)
             return True
         time.sleep(1)
         return False

@@ -8,6 +8,7 @@ from celery.app.task import Context as Request
 from beatstore.engine.adoption import PlainRun
 from beatstore.model.errors import InvalidTrigger
 from celery_chains.broker import call_context
+from celery_chains.broker.header import DELIVERY, HEADER, RECOVERIES
 from celery_chains.broker.recording import NOT_OPTIONS
 from celery_chains.client import limits
 from celery_chains.core.messages import Asked, Call, plain_options
@@ -43,6 +44,16 @@ def same_again(task: Any, request: Mapping[str, Any], delivery: Delivery) -> str
     options = {**task.signature_from_request(Request(dict(request))).options, "serializer": delivery.serializer(task)}
     options |= call_context.hidden_arguments(app, request, args, kwargs)
     return message_to_resend(app, task.name, args, kwargs, options, call_context.to_pass_on(app, request))
+
+
+def send_same(task: Any, request: Mapping[str, Any], delivery: Delivery, **options: Any) -> None:
+    """Give the broker the message of this request, whether or not the store could keep it."""
+    app, args, kwargs = task.app, request["args"], request["kwargs"]
+    options |= task.signature_from_request(Request(dict(request)), args, kwargs).options
+    options |= call_context.hidden_arguments(app, request, args, kwargs)
+    headers = {name: value for name, value in (options.get("headers") or {}).items() if name != DELIVERY}
+    headers |= {HEADER: delivery.header.to_json()} if delivery.header else {RECOVERIES: delivery.recoveries}
+    app.send_task(task.name, args, kwargs, **options | {"headers": headers, "serializer": delivery.serializer(task)})
 
 
 def plain_run(task: Any, request: Mapping[str, Any], delivery: Delivery) -> PlainRun:

@@ -99,14 +99,10 @@ class TrackedRequest(workers.RequestMixin):
         assert delivery is not None
         is_stored = bool(delivery.header or delivery.plain)
         has_job = is_stored and deaths.job_for(self.task, self.whole_request, delivery) is not None
-        message = self._message_to_recover(delivery)
-        if message or (delivery.header and (delivery.header.recover or rerunning.recovers(self.task))):
+        if self._is_ours_to_recover(delivery):
             # The next attempt may be running by now. Celery would store a failure over it, or send its own.
             log(logging.WARNING, f"The process of {self.type}[{self.id}] died: {error_text(error)}")
-            if message and self.worker_node.dispatcher.in_outage and not (self.is_in_the_store or delivery.is_last):
-                self._is_sent_again = self.worker_node.send_again(self.id, self.type, message, delivery.recoveries + 1)
-            self._report_death(delivery, error, delivery.is_last)
-            self.acknowledge()
+            self._recover(delivery, error)
             if delivery.is_last and not has_job:
                 self._call_errbacks(error)
             return
@@ -116,11 +112,23 @@ class TrackedRequest(workers.RequestMixin):
         finally:
             self._report_death(delivery, error, is_last=not self._is_sent_again)
 
-    def _message_to_recover(self, delivery: Delivery) -> str | None:
-        """That of a plain run which is ours to run again, and not Celery's."""
+    def _is_ours_to_recover(self, delivery: Delivery) -> bool:
         task = self.task
-        is_ours = delivery.plain and task.acks_late and not getattr(task, "retry_on_worker_lost", False)
-        return rerunning.same_again(task, self.whole_request, delivery) if is_ours else None
+        if delivery.header:
+            return delivery.header.recover or rerunning.recovers(task)
+        return bool(delivery.plain and task.acks_late and not getattr(task, "retry_on_worker_lost", False))
+
+    def _recover(self, delivery: Delivery, error: BaseException) -> None:
+        """The store sends it again. A plain run that the store cannot keep, or has not heard of, is sent from here."""
+        node, task, request = self.worker_node, self.task, self.whole_request
+        if delivery.plain and not delivery.is_last:
+            if rerunning.same_again(task, request, delivery) is None:
+                # No report, which would erase the store's count of its deaths: that may be the higher one.
+                return self.acknowledge() if node.send_again(delivery, task, request) else self.reject(requeue=True)
+            if node.dispatcher.in_outage and not self.is_in_the_store:
+                self._is_sent_again = node.send_again(delivery, task, request)
+        self._report_death(delivery, error, delivery.is_last)
+        self.acknowledge()
 
     def _report_death(self, delivery: Delivery, error: BaseException, is_last: bool) -> None:
         ending = Ending(Outcome.LOST, error_text(error))

@@ -14,8 +14,7 @@ from beatstore.maintenance import nodes, resending
 from beatstore.model.errors import ChainsError
 from beatstore.model.rows import FiringRow
 from beatstore.model.states import NodeKind
-from beatstore.model.text import to_json
-from celery_chains.broker.header import DELIVERY, RECOVERIES, FiringHeader
+from celery_chains.broker.header import DELIVERY, FiringHeader
 from celery_chains.client import limits
 from celery_chains.compat import workers
 from celery_chains.core.events import log
@@ -95,9 +94,6 @@ class WorkerNode(Node):
         if delivery.header or delivery.plain:
             plain = rerunning.plain_run(task, request, delivery) if delivery.plain else None
             plain = plain and replace(plain, redelivered=False)  # this must not end some other delivery's run
-            if kind == ReportKind.DIED and plain and task.acks_late and plain.next_message is None:
-                why = f"{ending.reason} It was not run again, as its arguments could not be stored."
-                ending = replace(ending, reason=why)
             unclaimed = bool(delivery.header and delivery.header.follows)
             on_death = deaths.job_for(task, request, delivery) if kind == ReportKind.DIED else None
             self.submit(
@@ -106,12 +102,15 @@ class WorkerNode(Node):
         if delivery.step_of and kind in (ReportKind.ENDED, ReportKind.REVOKED):
             self.submit(deliveries.step_failure(delivery, delivery.step_of, ending))
 
-    def send_again(self, id: str, task: str, message: str, recoveries: int) -> bool:
+    def send_again(self, delivery: Delivery, task: Any, request: dict[str, Any]) -> bool:
         """Give the broker a plain run whose process has died. Returns whether it took it."""
-        call = json.loads(message)
-        call["options"]["headers"] = {RECOVERIES: recoveries}
-        run = FiringRow(id, task, 0, next_message=to_json(call), tracked=False)
-        return bool(self.dispatcher.publisher.publish([run], self.dispatcher.send).receipts)
+        counted = delivery._replace(recoveries=delivery.recoveries + 1)
+
+        def send(_: FiringRow, producer: Any) -> None:
+            rerunning.send_same(task, request, counted, producer=producer)
+
+        run = FiringRow(request["id"], task.name, 0, tracked=False)
+        return bool(self.dispatcher.publisher.publish([run], send).receipts)
 
     def _relink(self, linked: frozenset[str]) -> None:
         gained, self.linked = linked - self.linked, linked

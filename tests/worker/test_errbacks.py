@@ -69,17 +69,27 @@ def test_a_death_that_is_not_recovered_has_its_errback_called_once(shop, task):
 
 
 @pytest.mark.parametrize("before_celery", [False, True])
-@pytest.mark.parametrize("task", ["linked", "linked_acked"])
-def test_a_run_with_too_many_arguments_for_the_store_is_lost_and_has_its_errback_called(shop, task, before_celery):
+@pytest.mark.parametrize(("task", "runs"), [("linked", 1), ("linked_acked", 4), ("linked_late", 4)])
+def test_a_run_with_too_many_arguments_for_the_store_is_recovered_as_any_other(shop, task, runs, before_celery):
     run = start(shop, task, "hold_and_die", extra="x" * 2**20)
     shop.journal.wait_for(event="ran", id=run.id)
     if before_celery:  # the worker's own look misses the process
         death = Report(ReportKind.DIED, run.id, shop.firing(run).token, 1, Ending(Outcome.LOST, "It is gone."))
         shop.chains._runtime.database.run(lambda tx: completions.record(tx, death))
     shop.release(run)
+    assert (ending(shop, run), shop.errback_jobs(run)) == (("lost", runs), ["succeeded"])
+    [record] = (each for each in shop.chains.history(task=f"shop.{task}") if each.id == run.id)
+    assert (record.attempts, "recovered 3 times" in record.reason) == (runs, runs > 1)
+
+
+def test_the_stores_count_of_deaths_holds_if_it_is_higher_than_the_messages(shop):
+    run = start(shop, "linked_acked", "hold_and_die", extra="x" * 2**20)
+    shop.journal.wait_for(event="ran", id=run.id)
+    change = "UPDATE {firings} SET recoveries = 3 WHERE id = :id"  # as after the deaths of whole workers
+    shop.chains._runtime.database.run(lambda tx: tx.execute(change, id=run.id))
+    shop.release(run)
+    shop.first_worker.wait_for_log(f"Dropped a redelivery of shop.linked_acked[{run.id}]")
     assert (ending(shop, run), shop.errback_jobs(run)) == (("lost", 1), ["succeeded"])
-    reason = next(each.reason for each in shop.chains.history(task=f"shop.{task}") if each.id == run.id)
-    assert ("arguments could not be stored" in reason) == (task == "linked_acked")
 
 
 @pytest.mark.parametrize("task", ["act", "linked"])
@@ -133,9 +143,13 @@ def test_a_rejection_has_its_errback_called_although_its_process_dies(shop):
     assert (ending(shop, run), len(errors(shop, run, 1))) == (("failed", 1), 1)
 
 
-def test_a_plain_run_that_is_too_large_for_the_store_gets_its_requeue_from_celery(shop):
-    run = start(shop, "linked_late", "die", "return", extra="x" * 2**20)
-    assert (ending(shop, run), errors(shop, run, 0)) == (("succeeded", 2), [])
+def test_a_plain_run_that_is_too_large_for_the_store_comes_back_whole(shop):
+    callback, large = shop.call("return", immutable=True, task_id=celery.uuid()), "x" * 2**20
+    call = shop.module.linked_acked.s("die", "echo", extra=large)
+    run = call.apply_async(link=callback, link_error=shop.module.errback.s(), headers={"tenant": "eu"})
+    assert (ending(shop, run), errors(shop, run, 1), run.get(TIMEOUT) == large) == (("succeeded", 2), [], True)
+    assert [(each["attempt"], each["headers"]) for each in shop.runs(run)] == [(n, {"tenant": "eu"}) for n in (1, 2)]
+    shop.journal.wait_for(event="ran", id=callback.id)
 
 
 def test_a_step_of_celerys_own_canvas_ends_its_firing_only_with_its_last_death(shop):
