@@ -65,6 +65,8 @@ def run(attempt: Attempt, trace: Callable[..., Any]) -> Any:
     """Claim the attempt, run its task through `trace`, and report. Returns what a tracer does."""
     if not attempt.claim():
         return tasks.traced_as_ignored()
+    if marker := attempt.spool.marker:
+        marker.begin()
     outer_limit = backend_calls.time_limit_at.set(attempt.time_limit_at)
     outer = _running.set(attempt), context.active.set(attempt.context)
     try:

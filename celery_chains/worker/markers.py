@@ -24,7 +24,7 @@ if os.name == "posix":
 _MARKERS = 1024
 _TOKEN = 36
 _MARKER = _TOKEN + 1
-_RUNNING, _DONE = b"+", b"-"  # the last byte of a marker. A free one has only zeros
+_CLAIMING, _RUNNING, _DONE = b"?", b"+", b"-"  # the last byte of a marker. A free one has only zeros
 #: Bytes for the fallbacks of each marker. They follow the markers, and take space only once they are written.
 ROOM = 32 * 1024 * 1024
 _HEAD = _TOKEN + 10  # of a fallback: its token and its length
@@ -86,19 +86,25 @@ class Marker:
         return self._number is not None
 
     def hold(self, token: str) -> bool:
-        """Mark the token as running here. Returns False instead if a pool process has had it before."""
+        """Mark the token as being claimed here. Returns False instead if a pool process has had it before."""
         if os.name == "posix":
             with contextlib.suppress(OSError):
                 (file, number), self._room_used = self._place(), 0
                 if _padded(token) in _all_markers(file):
                     return False
-                os.pwrite(file, _padded(token) + _RUNNING, number * _MARKER)
+                os.pwrite(file, _padded(token) + _CLAIMING, number * _MARKER)
         return True
 
+    def begin(self) -> None:
+        self._mark(_RUNNING)
+
     def let_go(self, token: str) -> None:
+        self._mark(_DONE)
+
+    def _mark(self, state: bytes) -> None:
         if self._file is not None and self._number is not None:
             with contextlib.suppress(OSError):
-                os.pwrite(self._file, _DONE, self._number * _MARKER + _TOKEN)
+                os.pwrite(self._file, state, self._number * _MARKER + _TOKEN)
 
     def leave_fallback(self, report: Report) -> None:
         """Its head is written last, so one that was cut short does not count."""
@@ -147,9 +153,13 @@ class Markers:
 
     def held(self) -> set[str]:
         """The tokens that some live process of this worker is running."""
-        running = ((file, number, marker) for file, number, marker in self._in_use() if marker.endswith(_RUNNING))
+        running = ((file, number, marker) for file, number, marker in self._in_use() if not marker.endswith(_DONE))
         alive = {_token_in(marker) for file, number, marker in running if _left_behind(file, number) is None}
         return alive | self._held_here
+
+    def is_in_task(self, token: str) -> bool:
+        """Whether a pool process is past the claim and not done, or died there."""
+        return any(marker == _padded(token) + _RUNNING for *_, marker in self._in_use())
 
     def last_fallback(self, token: str) -> Report | None:
         text = None

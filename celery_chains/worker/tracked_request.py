@@ -82,7 +82,7 @@ class TrackedRequest(workers.RequestMixin):
         torn_down = not isinstance(error, Exception) and not asked  # as by sys.exit()
         self.left_pool = True
         overran = isinstance(error, TimeLimitExceeded) and not raised
-        if (died or torn_down or overran) and self._let_ending_stand(error):
+        if (died or torn_down or overran) and self._finish_unless_running(error):
             return None
         self._failing = True  # Celery takes it off the active requests before it sends a retry
         try:
@@ -154,7 +154,7 @@ class TrackedRequest(workers.RequestMixin):
     def on_timeout(self, soft: bool, timeout: float) -> None:
         is_told = False
         if not soft and not workers.is_in_cold_shutdown():
-            if self._let_ending_stand(TimeLimitExceeded(timeout)):
+            if self._finish_unless_running(TimeLimitExceeded(timeout)):
                 return
             requeued = self.task.acks_late and not getattr(
                 self.task, "acks_on_timeout", self.task.acks_on_failure_or_timeout
@@ -173,8 +173,8 @@ class TrackedRequest(workers.RequestMixin):
             return backend_calls.call_aside(self.task, ask, MAIN_TIMEOUT) if self._is_tracked else ask()
         return False
 
-    def _let_ending_stand(self, error: BaseException) -> bool:
-        """If the task had ended before the pool failed it, finish with the request and return True.
+    def _finish_unless_running(self, error: BaseException) -> bool:
+        """If the task had ended or not begun when the pool failed it, finish with the request and return True.
 
         Celery would call its errbacks whether or not they are owed, or run it again.
         """
@@ -186,10 +186,13 @@ class TrackedRequest(workers.RequestMixin):
             self.worker_node.wake()
             if self._last_report and self._last_report.untracked:
                 self.delivery, self._last_report = self.delivery._replace(plain=False), None
+            elif self._last_report:
+                log(logging.WARNING, f"{self.type}[{self.id}] had ended before its process died or ran out of time.")
+            else:
+                self._last_report = self.worker_node.put_back_unclaimed(self.delivery, self.id, error)
         if (report := self._last_report) is None or self._is_still_celerys(report):
             return False
         if first_look:
-            log(logging.WARNING, f"{self.type}[{self.id}] had ended before its process died or ran out of time.")
             self.acknowledge()
             self.give_way_to_twin()
             if report.needs_errbacks:

@@ -22,6 +22,20 @@ if "NO_MARKERS" in os.environ:
     from celery_chains.worker import markers
     markers._MARKERS = 0
 
+if before_the_claim := os.environ.get("BEFORE_THE_CLAIM"):
+    from celery_chains.worker.attempt import Attempt
+
+    def claim(attempt, usual=Attempt.claim):
+        if len(Journal(os.environ[JOURNAL_VARIABLE]).entries(event="before the claim")) < 2:
+            note(event="before the claim", id=attempt.id)
+            ACTS[before_the_claim](attempt.task)
+        return usual(attempt)
+
+    Attempt.claim = claim
+
+if "CANNOT_SEND" in os.environ:
+    app.send_task = lambda *args, **kwargs: throw(ConnectionError())
+
 if "CELERY_NEVER_LOOKS" in os.environ:
     from celery.concurrency.asynpool import AsynPool
     AsynPool.timers = {}
@@ -104,6 +118,14 @@ def test_a_plain_run_that_asked_for_a_requeue_gets_it(shop):
     worker.kill()
 
 
+def test_a_plain_run_that_neither_the_store_nor_its_worker_can_send_again_is_requeued(shop):
+    queue = shop.broker.queue("unsendable")
+    worker = shop.worker(concurrency=1, queues=queue, env={"CANNOT_SEND": "1"})
+    run = shop.module.linked_acked.apply_async(["die", "hold"], {"extra": "x" * 2**20}, queue=queue)
+    shop.journal.wait_for(2, event="ran", id=run.id)
+    worker.kill()
+
+
 def test_the_store_refuses_the_second_run_of_processes_that_have_no_markers(shop):
     with dying_unnoticed(shop, shop.call("die", "return"), NO_MARKERS="1") as job:
         pass
@@ -120,6 +142,18 @@ def test_a_death_is_noticed_without_celerys_own_looks_at_its_pool_and_after_a_re
         wait_until(lambda: worker.logs().count("Connected to") == 2)
         assert shop.chains.enqueue(shop.call("die", queue=queue)).wait(TIMEOUT).outcome == "lost"
         worker.kill()
+
+
+@pytest.mark.parametrize("act", ["die", "exit", "hold"])
+def test_a_firing_whose_process_is_lost_before_the_claim_is_put_back_and_has_not_failed(act):
+    settings = QUICK | {"chains_resend_after": 3600, "task_time_limit": 1 if act == "hold" else None}
+    with new_result_backend() as backend, new_shop(settings=settings | backend, source=in_nodes(DAWDLING)) as shop:
+        worker = shop.open(env={"BEFORE_THE_CLAIM": act})
+        job = shop.chains.enqueue(shop.call("return", link_error=shop.module.errback.s()))
+        shop.journal.wait_for(2, event="before the claim")
+        assert (shop.stored_state(job), job.wait(TIMEOUT).attempts) == ("PENDING", 1)
+        assert (ending(shop, job), shop.errbacks(job)) == (("succeeded", 1, "SUCCESS"), [])
+        assert worker.logs().count("Its process was lost before it began") == 2
 
 
 def test_a_request_that_celery_forgets_as_it_reconnects_is_not_lost_while_it_runs_or_after(shop):

@@ -57,6 +57,15 @@ def test_outcomes_are_kept_and_nobody_is_declared_dead(shop, server):
     assert "declared dead" not in worker.logs() + shop.scheduler.logs()
 
 
+def test_a_task_that_overruns_in_an_outage_has_failed(shop, server):
+    worker = shop.open()
+    job = shop.started("hold", options={"time_limit": 3})
+    server.stop()
+    worker.wait_for_log(f"exceeded for shop.act[{job.id}]")
+    server.start()
+    shop.ended(job, "failed")
+
+
 def test_a_plain_run_that_dies_in_an_outage_is_lost_and_followed(shop, server):
     worker = shop.open()
     server.stop()
