@@ -96,6 +96,7 @@ ACTS = {
     "hold_and_retry": lambda task: hold(task) and task.retry(("never", "echo"), {"extra": "new"}, countdown=0.2),
     "hold_and_raise": lambda task: hold(task) and throw(ValueError("out of stock")),
     "hold_and_die": lambda task: hold(task) and ACTS["die"](task),
+    "hold_and_exit": lambda task: hold(task) and sys.exit(3),
     "hold_and_listen": lambda task: hold(task) and listen(task),
     "hold_and_read": lambda task: hold(task) and [[each.result for each in current().parents], current().run.outcome],
     "bare_retry": lambda task: throw(Retry()),

@@ -22,16 +22,16 @@ if "NO_MARKERS" in os.environ:
     from celery_chains.worker import markers
     markers._MARKERS = 0
 
-if before_the_claim := os.environ.get("BEFORE_THE_CLAIM"):
-    from celery_chains.worker.attempt import Attempt
+from celery_chains.worker.attempt import Attempt
 
-    def claim(attempt, usual=Attempt.claim):
-        if len(Journal(os.environ[JOURNAL_VARIABLE]).entries(event="before the claim")) < 2:
-            note(event="before the claim", id=attempt.id)
-            ACTS[before_the_claim](attempt.task)
-        return usual(attempt)
+def claim(attempt, usual=Attempt.claim):
+    kind, _, act = str(attempt.request["kwargs"].get("extra")).partition(":")
+    if kind == "claim" and len(Journal(os.environ[JOURNAL_VARIABLE]).entries(event="claim", id=attempt.id)) < 2:
+        note(event="claim", id=attempt.id)
+        ACTS[act](attempt.task)
+    return usual(attempt)
 
-    Attempt.claim = claim
+Attempt.claim = claim
 
 if "CANNOT_SEND" in os.environ:
     app.send_task = lambda *args, **kwargs: throw(ConnectionError())
@@ -144,16 +144,33 @@ def test_a_death_is_noticed_without_celerys_own_looks_at_its_pool_and_after_a_re
         worker.kill()
 
 
-@pytest.mark.parametrize("act", ["die", "exit", "hold"])
-def test_a_firing_whose_process_is_lost_before_the_claim_is_put_back_and_has_not_failed(act):
-    settings = QUICK | {"chains_resend_after": 3600, "task_time_limit": 1 if act == "hold" else None}
-    with new_result_backend() as backend, new_shop(settings=settings | backend, source=in_nodes(DAWDLING)) as shop:
-        worker = shop.open(env={"BEFORE_THE_CLAIM": act})
-        job = shop.chains.enqueue(shop.call("return", link_error=shop.module.errback.s()))
-        shop.journal.wait_for(2, event="before the claim")
-        assert (shop.stored_state(job), job.wait(TIMEOUT).attempts) == ("PENDING", 1)
-        assert (ending(shop, job), shop.errbacks(job)) == (("succeeded", 1, "SUCCESS"), [])
-        assert worker.logs().count("Its process was lost before it began") == 2
+def test_a_firing_whose_process_is_lost_before_the_claim_is_put_back_and_has_not_failed(shop):
+    queue = shop.broker.queue("unclaimed")
+    worker = shop.worker(concurrency=3, queues=queue)
+    options = {"queue": queue, "time_limit": 2, "link_error": shop.module.errback.s()}
+    calls = (shop.module.act.s("return", extra=f"claim:{act}").set(**options) for act in ("die", "exit", "hold"))
+    jobs = [shop.chains.enqueue(call) for call in calls]
+    for job in jobs:
+        shop.journal.wait_for(2, event="claim", id=job.id)
+        assert shop.stored_state(job) != "FAILURE"
+    for job in jobs:
+        assert (job.wait(TIMEOUT).attempts, ending(shop, job), shop.errbacks(job)) == (
+            1,
+            ("succeeded", 1, "SUCCESS"),
+            [],
+        )
+        assert f"[{job.id}] is not over. Its process was lost before it began" in worker.logs()
+    worker.kill()
+
+
+def test_a_step_that_only_celery_could_send_again_is_lost_if_its_process_dies_before_the_claim(shop):
+    queue = shop.broker.queue("carried")
+    worker = shop.worker(concurrency=1, queues=queue)
+    first = shop.call("return", immutable=True, task_id=celery.uuid(), queue=queue)
+    last = shop.module.act.si("return", extra="claim:die").set(queue=queue)
+    job = shop.chains.enqueue(shop.module.act.s("replace_by_extra", extra=first | last).set(queue=queue))
+    assert job.wait(TIMEOUT).outcome == "lost"
+    worker.kill()
 
 
 def test_a_request_that_celery_forgets_as_it_reconnects_is_not_lost_while_it_runs_or_after(shop):

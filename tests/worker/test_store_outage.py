@@ -57,13 +57,17 @@ def test_outcomes_are_kept_and_nobody_is_declared_dead(shop, server):
     assert "declared dead" not in worker.logs() + shop.scheduler.logs()
 
 
-def test_a_task_that_overruns_in_an_outage_has_failed(shop, server):
-    worker = shop.open()
-    job = shop.started("hold", options={"time_limit": 3})
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_task_that_overruns_or_exits_in_an_outage_is_not_taken_for_one_that_never_began(shop, server, pool):
+    worker = shop.open(pool=pool)
+    exiting, overrunning = shop.started("hold_and_exit"), shop.started("hold", options={"time_limit": 3})
     server.stop()
-    worker.wait_for_log(f"exceeded for shop.act[{job.id}]")
+    shop.release(exiting)
+    worker.wait_for_log(f"exceeded for shop.act[{overrunning.id}]")
     server.start()
-    shop.ended(job, "failed")
+    shop.ended(overrunning, "failed")
+    shop.ended(exiting, "lost")
+    assert len(shop.runs(exiting)) == 1
 
 
 def test_a_plain_run_that_dies_in_an_outage_is_lost_and_followed(shop, server):
