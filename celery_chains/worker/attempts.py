@@ -160,8 +160,8 @@ class Attempts:
     def _restore(self, since: float) -> None:
         """Tell the store again of the claims and the outcomes that it has lost."""
         reports = [report for report in self.spool.recorded_since(since) if report.kind in completions.AFTER_RUNNING]
-        # Twice in a row, so that the attempt has most likely made its own claim by now.
-        before, self._running = self._running, self._alive()
+        # Twice in a row, so that even an attempt with no marker has most likely made its own claim by now.
+        before, self._running = self._running, self._alive() - self.markers.claiming()
         running = [each for each in self.requests() if each.delivery and each.delivery.token in before & self._running]
         ids = {*(report.id for report in reports), *(request.id for request in running)}
         stored = self.dispatcher.read(lambda tx: claims.unclaimed(tx, ids)) if ids else {}

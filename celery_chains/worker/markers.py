@@ -157,9 +157,13 @@ class Markers:
         alive = {_token_in(marker) for file, number, marker in running if _left_behind(file, number) is None}
         return alive | self._held_here
 
-    def is_in_task(self, token: str) -> bool:
-        """Whether a pool process is past the claim and not done, or died there."""
-        return any(marker == _padded(token) + _RUNNING for *_, marker in self._in_use())
+    def claiming(self) -> set[str]:
+        """The tokens whose pool processes are at the claim, or died there."""
+        return {_token_in(marker) for *_, marker in self._in_use() if marker.endswith(_CLAIMING)}
+
+    def past_claim(self) -> set[str]:
+        """The tokens whose pool processes are past the claim and not done, or died there."""
+        return {_token_in(marker) for *_, marker in self._in_use() if marker.endswith(_RUNNING)}
 
     def last_fallback(self, token: str) -> Report | None:
         text = None

@@ -98,7 +98,7 @@ class WorkerNode(Node):
         header = delivery.header
         if not header or header.follows or not workers.has_processes(self.worker.pool):
             return None
-        if self.attempts.markers.is_in_task(delivery.token) or not self.is_wanted(id, header):
+        if delivery.token in self.attempts.markers.past_claim() or not self.is_wanted(id, header):
             return None
         why = f"Its process was lost before it began, so its worker put it back: {error_text(error)}"
         # The message itself may be what kills the process.
