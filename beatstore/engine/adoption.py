@@ -27,11 +27,17 @@ class PlainRun:
     app: str | None = None  # of its worker
     is_limited: bool = False
     is_over: bool = False  # the store hears of it from its report, which may come twice
-    recoveries: int = 0  # that workers have given it through the broker, while the store was down
+    recoveries: int = 0  # that workers have given it through the broker, where the store could not
+    is_sent_again: bool = False  # it is the last of those, and not a retry that followed
 
     @property
     def attempt(self) -> int:
         return self.retries + self.recoveries + 1
+
+    def follows(self, firing: FiringRow) -> bool:
+        """Whether it is a later run than the store has: a retry, or a recovery that only a worker could send."""
+        is_later = self.retries > firing.retries or (self.is_sent_again and firing.next_message is None)
+        return firing.trigger_id is None and is_later
 
 
 def adopt(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool:
@@ -43,8 +49,9 @@ def adopt(tx: Tx, id: str, run: PlainRun, by: Claimant) -> FiringRow | bool:
         return by.again and firing
     if not firing.tracked:  # beat sent it untracked, and has yet to record that
         firing.tracked = True
-    elif firing.trigger_id is None and (run.retries > firing.retries or firing.queued):
-        firing.attempt += not firing.queued
+    elif run.follows(firing) or (firing.trigger_id is None and firing.queued):
+        firing.attempt = max(firing.attempt + (not firing.queued), run.attempt)
+        firing.recoveries = max(firing.recoveries, run.recoveries)
     elif firing.trigger_id is None and run.redelivered and not firing.sends and firing.recoveries < MAX_RECOVERIES:
         firing.attempt, firing.recoveries = firing.attempt + 1, firing.recoveries + 1
     else:

@@ -147,7 +147,7 @@ def _adopt_late(tx: Tx, report: Report, run: PlainRun) -> None:
 
 def _is_news(firing: FiringRow | None, run: PlainRun) -> bool:
     """Whether the store has yet to hear of this run. If it was adopted in time, its death may have been dealt with."""
-    return firing is None or not firing.tracked or (firing.trigger_id is None and run.retries > firing.retries)
+    return firing is None or not firing.tracked or run.follows(firing)
 
 
 def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None:

@@ -8,7 +8,7 @@ from typing import Any
 from celery.app.task import Context as Request
 from celery.utils.saferepr import saferepr
 
-from celery_chains.broker.header import DELIVERY, ERRBACK, HEADER, RECOVERIES
+from celery_chains.broker.header import DELIVERY, ERRBACK, HEADER, RECOVERIES, SENT_AGAIN
 
 # Sentry keeps a copy of the headers under the name "headers".
 _TRACE = re.compile(
@@ -31,6 +31,7 @@ def _celerys_own(app: Any) -> frozenset[str]:
             DELIVERY,
             ERRBACK,
             RECOVERIES,
+            SENT_AGAIN,
         }
     ) - {"headers"}
 

@@ -11,8 +11,10 @@ HEADER = "chains"
 DELIVERY = "chains_delivery"
 #: Marks a canvas's `link_error`, whose first arguments its worker makes.
 ERRBACK = "chains_errback"
-#: Counts how often workers have sent a plain run again after its death, while the store was down.
+#: Counts how often workers have sent a plain run again after its death, where the store could not.
 RECOVERIES = "chains_recoveries"
+#: On the message that a worker sends after such a death, and not on a retry that follows.
+SENT_AGAIN = "chains_sent_again"
 
 
 class FiringHeader(NamedTuple):

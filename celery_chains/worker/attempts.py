@@ -7,6 +7,7 @@ import os
 import signal
 import time
 import weakref
+from collections import deque
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from beatstore.engine import claims, completions
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.maintenance import recovery
+from beatstore.model import SECOND, new_id
 from beatstore.model.cluster_rows import NodeRow
 from beatstore.model.errors import LockBusy, StoreUnavailable
 from beatstore.model.states import Cancel
@@ -23,10 +25,12 @@ from celery_chains.core.events import log
 from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
 from celery_chains.worker import deaths, rerunning
+from celery_chains.worker.deliveries import expiry
 from celery_chains.worker.spool import MainSpool
 
 #: Seconds that a terminated task has to end by itself, before its process is killed.
 KILL_AFTER = 10.0
+_LONGEST_WAIT = 60  # seconds, of a firing that is put back
 _SLACK = 1.0  # seconds by which the clocks of a primary and its standby may differ
 
 
@@ -51,6 +55,7 @@ class Attempts:
         self._busy = False
         self._unsure_since = math.inf
         self._blocked = Blocked()
+        self._unbegun: deque[Report] = deque(maxlen=1000)
         self._unrecordable: set[str] = set()
         # The tokens that were claimed, missing, running and asked to be terminated at the last look.
         self._claimed: set[str] = set()
@@ -69,6 +74,22 @@ class Attempts:
         for report, recorded in reports or ():
             self.spool.keep(report, recorded)
         request.left_pool = True  # only now, or its attempt would for a moment be neither running nor reported
+
+    def put_back_unbegun(self, request: Any, error: BaseException) -> Report | None:
+        """Have a firing sent again if the pool has failed it before its task began. Returns the report that says so."""
+        header, token = request.delivery.header, request.delivery.token
+        if not header or header.follows or not workers.has_processes(self.worker.pool):
+            return None
+        if self.markers.may_have_begun(token):
+            return None
+        why = f"Its process was lost before it began, so its worker put it back: {error_text(error)}"
+        report: Report = request.delivery.put_back(request.id, why, expiry(request.request_dict))
+        # The message itself may be what kills the process.
+        report.delay = SECOND * min(2 ** max(header.sends - header.attempt, 0), _LONGEST_WAIT)
+        self._unbegun.append(report)
+        # Another token can undo no claim. Until the process has gone, the task may begin after all.
+        self.spool.put(replace(report, token=new_id()))
+        return report
 
     def requests(self) -> list[Any]:
         return workers.members(self._requests)
@@ -155,7 +176,12 @@ class Attempts:
         with contextlib.suppress(StoreUnavailable):
             claimed = self.dispatcher.read(lambda tx: recovery.running_on(tx, self.node.id, ""))
             self._claimed = {death.token for death, _ in claimed}
-        return self._claimed | {request.delivery.token for request in self.requests() if request.delivery}
+        tokens = self._claimed | {request.delivery.token for request in self.requests() if request.delivery}
+        never_begun = self.markers.never_begun()
+        for report in list(self._unbegun):
+            if report.token in never_begun:  # its claim may yet reach the store, when its marker has been freed
+                self.spool.keep(report, recorded=True)
+        return tokens
 
     def _restore(self, since: float) -> None:
         """Tell the store again of the claims and the outcomes that it has lost."""

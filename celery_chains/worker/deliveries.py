@@ -17,7 +17,7 @@ from beatstore.engine.history import Ending
 from beatstore.model import Outcome, micros, new_id
 from beatstore.model.keys import MAX_NAME
 from beatstore.model.text import as_reason
-from celery_chains.broker.header import HEADER, RECOVERIES, FiringHeader
+from celery_chains.broker.header import HEADER, RECOVERIES, SENT_AGAIN, FiringHeader
 from celery_chains.core.events import log
 
 #: Celery carries this stamp through every step of a canvas that replaces a firing's task.
@@ -57,6 +57,7 @@ class Delivery(NamedTuple):
     linked: bool = False
     content_type: str | None = None
     recoveries: int = 0  # as the message of a plain run counts them
+    is_sent_again: bool = False  # by a worker, after the last of those deaths
     #: Its request is of Celery's own class, since its task gained a link after it was received.
     is_left_to_celery: bool = False
 
@@ -129,7 +130,8 @@ def of_message(
     if not (header or plain or step_of):
         return None
     recoveries = headers[RECOVERIES] if headers.get(RECOVERIES) in range(MAX_RECOVERIES + 1) else 0
-    return Delivery(worker_info, new_id(), header, plain, step_of, task in linked, content_type, recoveries)
+    again = bool(headers.get(SENT_AGAIN))
+    return Delivery(worker_info, new_id(), header, plain, step_of, task in linked, content_type, recoveries, again)
 
 
 def step_failure(delivery: Delivery, step_of: FiringHeader, ending: Ending) -> Report:

@@ -17,7 +17,7 @@ from celery.exceptions import Ignore
 
 from beatstore.model.errors import StoreUnavailable
 from celery_chains.broker import backend_calls
-from celery_chains.broker.header import DELIVERY, HEADER, RECOVERIES
+from celery_chains.broker.header import DELIVERY, HEADER, RECOVERIES, SENT_AGAIN
 from celery_chains.client import hooks
 from celery_chains.compat import apps, task_locks, tasks, workers
 from celery_chains.core import context
@@ -48,9 +48,8 @@ class Gate:
         delivery = Delivery.unpack(packed)
         # Celery would copy our headers into every message that the task makes from its request.
         request = dict(request)
-        del request[DELIVERY]
-        request.pop(HEADER, None)
-        request.pop(RECOVERIES, None)
+        for name in (DELIVERY, HEADER, RECOVERIES, SENT_AGAIN):
+            request.pop(name, None)
         dispatcher, spool, marker = _of_this_process(self.task, delivery, request["hostname"])
         if not marker.hold(delivery.token):
             return workers.traced_as_death("Worker exited prematurely, before it was known to have begun the task.")

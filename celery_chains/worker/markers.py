@@ -24,7 +24,8 @@ if os.name == "posix":
 _MARKERS = 1024
 _TOKEN = 36
 _MARKER = _TOKEN + 1
-_CLAIMING, _RUNNING, _DONE = b"?", b"+", b"-"  # the last byte of a marker. A free one has only zeros
+#: The last byte of a marker. A free one has only zeros.
+_CLAIMING, _NOT_BEGUN, _RUNNING, _DONE = b"?", b"!", b"+", b"-"
 #: Bytes for the fallbacks of each marker. They follow the markers, and take space only once they are written.
 ROOM = 32 * 1024 * 1024
 _HEAD = _TOKEN + 10  # of a fallback: its token and its length
@@ -80,6 +81,7 @@ class Marker:
         self._file = inherited.nameless if inherited else None
         self._number: int | None = None
         self._room_used = 0
+        self._has_begun = False
 
     @property
     def exists(self) -> bool:
@@ -87,6 +89,7 @@ class Marker:
 
     def hold(self, token: str) -> bool:
         """Mark the token as being claimed here. Returns False instead if a pool process has had it before."""
+        self._has_begun = False
         if os.name == "posix":
             with contextlib.suppress(OSError):
                 (file, number), self._room_used = self._place(), 0
@@ -96,15 +99,17 @@ class Marker:
         return True
 
     def begin(self) -> None:
+        """If this fails the task must not run, since its death would have it put back."""
         self._mark(_RUNNING)
+        self._has_begun = True
 
     def let_go(self, token: str) -> None:
-        self._mark(_DONE)
+        with contextlib.suppress(OSError):
+            self._mark(_DONE if self._has_begun else _NOT_BEGUN)
 
     def _mark(self, state: bytes) -> None:
         if self._file is not None and self._number is not None:
-            with contextlib.suppress(OSError):
-                os.pwrite(self._file, state, self._number * _MARKER + _TOKEN)
+            os.pwrite(self._file, state, self._number * _MARKER + _TOKEN)
 
     def leave_fallback(self, report: Report) -> None:
         """Its head is written last, so one that was cut short does not count."""
@@ -153,7 +158,7 @@ class Markers:
 
     def held(self) -> set[str]:
         """The tokens that some live process of this worker is running."""
-        running = ((file, number, marker) for file, number, marker in self._in_use() if not marker.endswith(_DONE))
+        running = (each for each in self._in_use() if each[2].endswith((_CLAIMING, _RUNNING)))
         alive = {_token_in(marker) for file, number, marker in running if _left_behind(file, number) is None}
         return alive | self._held_here
 
@@ -161,9 +166,17 @@ class Markers:
         """The tokens whose pool processes are at the claim, or died there."""
         return {_token_in(marker) for *_, marker in self._in_use() if marker.endswith(_CLAIMING)}
 
-    def past_claim(self) -> set[str]:
-        """The tokens whose pool processes are past the claim and not done, or died there."""
-        return {_token_in(marker) for *_, marker in self._in_use() if marker.endswith(_RUNNING)}
+    def may_have_begun(self, token: str) -> bool:
+        """Whether a pool process, dead or alive, has got past the claim. True where there are no markers."""
+        begun = _padded(token) + _RUNNING, _padded(token) + _DONE
+        with contextlib.suppress(OSError):
+            return self.nameless is None or any(marker in begun for *_, marker in self._in_use())
+        return True
+
+    def never_begun(self) -> set[str]:
+        """The tokens whose processes have gone, and are sure not to have begun their tasks."""
+        left = (_left_behind(file, number) for file, number, _ in self._in_use())
+        return {_token_in(marker) for marker in left if marker and marker.endswith((_CLAIMING, _NOT_BEGUN))}
 
     def last_fallback(self, token: str) -> Report | None:
         text = None

@@ -8,7 +8,7 @@ from celery.app.task import Context as Request
 from beatstore.engine.adoption import PlainRun
 from beatstore.model.errors import InvalidTrigger
 from celery_chains.broker import call_context
-from celery_chains.broker.header import DELIVERY, HEADER, RECOVERIES
+from celery_chains.broker.header import DELIVERY, HEADER, RECOVERIES, SENT_AGAIN
 from celery_chains.broker.recording import NOT_OPTIONS
 from celery_chains.client import limits
 from celery_chains.core.messages import Asked, Call, plain_options
@@ -52,7 +52,8 @@ def send_same(task: Any, request: Mapping[str, Any], delivery: Delivery, **optio
     options |= task.signature_from_request(Request(dict(request)), args, kwargs).options
     options |= call_context.hidden_arguments(app, request, args, kwargs)
     headers = {name: value for name, value in (options.get("headers") or {}).items() if name != DELIVERY}
-    headers |= {HEADER: delivery.header.to_json()} if delivery.header else {RECOVERIES: delivery.recoveries}
+    counts = {RECOVERIES: delivery.recoveries, SENT_AGAIN: delivery.is_sent_again}
+    headers |= {HEADER: delivery.header.to_json()} if delivery.header else counts
     app.send_task(task.name, args, kwargs, **options | {"headers": headers, "serializer": delivery.serializer(task)})
 
 
@@ -73,10 +74,11 @@ def plain_run(task: Any, request: Mapping[str, Any], delivery: Delivery) -> Plai
         message,
         again,
         request.get("retries") or 0,
-        bool(route.get("redelivered") or delivery.recoveries),
+        bool(route.get("redelivered") or delivery.is_sent_again),
         None if parent_id == request["id"] else parent_id,  # Celery makes a retry the child of its own task
         root_id,
         app=runtime_of(task.app).name,
         is_limited=bool(limits.of_task(task)),
         recoveries=delivery.recoveries,
+        is_sent_again=delivery.is_sent_again,
     )

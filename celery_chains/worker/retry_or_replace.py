@@ -14,7 +14,7 @@ from beatstore.model import SECOND, micros
 from beatstore.model.limits import Use
 from beatstore.model.text import to_json
 from celery_chains.broker import call_context, recording
-from celery_chains.broker.header import HEADER, FiringHeader
+from celery_chains.broker.header import HEADER, RECOVERIES, FiringHeader
 from celery_chains.client import plans
 from celery_chains.core.messages import is_canvas
 from celery_chains.core.runtime import Runtime
@@ -58,6 +58,8 @@ class RetryOrReplace:
                 self.kind, self.message, self.delay = ReportKind.RETRY, message, self._delay(options)
                 return self.runtime.app.AsyncResult(self.id)
             options["headers"] = {**(options.get("headers") or {}), HEADER: self._next_header()}
+        elif self.delivery.recoveries:
+            options["headers"] = {**(options.get("headers") or {}), RECOVERIES: self.delivery.recoveries}
         result = send(name, args, kwargs, **options)
         self.kind, self._sent = ReportKind.HANDED_ON if self.delivery.header else ReportKind.LET_GO, True
         return result

@@ -123,8 +123,10 @@ class TrackedRequest(workers.RequestMixin):
         node, task, request = self.worker_node, self.task, self.whole_request
         if delivery.plain and not delivery.is_last:
             if rerunning.same_again(task, request, delivery) is None:
-                # No report, which would erase the store's count of its deaths: that may be the higher one.
-                return self.acknowledge() if node.send_again(delivery, task, request) else self.reject(requeue=True)
+                if not node.send_again(delivery, task, request):
+                    return self.reject(requeue=True)
+                self.report(ReportKind.HANDED_ON, Ending(Outcome.LOST, error_text(error)))
+                return self.acknowledge()
             if node.dispatcher.in_outage and not self.is_in_the_store:
                 self._is_sent_again = node.send_again(delivery, task, request)
         self._report_death(delivery, error, delivery.is_last)
@@ -183,13 +185,13 @@ class TrackedRequest(workers.RequestMixin):
         first_look, self._has_looked = not self._has_looked, True
         if first_look:  # later, our own report of the time limit would count too
             self._last_report = self.worker_node.attempts.spool.last_report(self.delivery.token)
-            self.worker_node.wake()
             if self._last_report and self._last_report.untracked:
                 self.delivery, self._last_report = self.delivery._replace(plain=False), None
             elif self._last_report:
                 log(logging.WARNING, f"{self.type}[{self.id}] had ended before its process died or ran out of time.")
             else:
-                self._last_report = self.worker_node.put_back_unclaimed(self.delivery, self.id, error)
+                self._last_report = self.worker_node.attempts.put_back_unbegun(self, error)
+            self.worker_node.wake()
         if (report := self._last_report) is None or self._is_still_celerys(report):
             return False
         if first_look:

@@ -11,11 +11,9 @@ from beatstore.engine import claims, links, polling
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.maintenance import nodes, resending
-from beatstore.model import SECOND, new_id
 from beatstore.model.errors import ChainsError
 from beatstore.model.rows import FiringRow
 from beatstore.model.states import NodeKind
-from beatstore.model.text import error_text
 from celery_chains.broker.header import DELIVERY, FiringHeader
 from celery_chains.client import limits
 from celery_chains.compat import workers
@@ -29,7 +27,6 @@ from celery_chains.worker.deliveries import Delivery, WorkerInfo
 from celery_chains.worker.main_loop import MainLoop
 
 _STEP = 200
-_LONGEST_WAIT = 60  # seconds
 
 
 class WorkerNode(Node):
@@ -93,20 +90,6 @@ class WorkerNode(Node):
         except ChainsError:
             return True
 
-    def put_back_unclaimed(self, delivery: Delivery, id: str, error: BaseException) -> Report | None:
-        """Have a firing sent again if the pool has failed it before its claim. Returns the report that says so."""
-        header = delivery.header
-        if not header or header.follows or not workers.has_processes(self.worker.pool):
-            return None
-        if delivery.token in self.attempts.markers.past_claim() or not self.is_wanted(id, header):
-            return None
-        why = f"Its process was lost before it began, so its worker put it back: {error_text(error)}"
-        # The message itself may be what kills the process.
-        delay = SECOND * min(2 ** max(header.sends - header.attempt, 0), _LONGEST_WAIT)
-        # Under another token, which could undo no claim: the task may have begun after all.
-        self.submit(report := Report.not_started(id, new_id(), header.attempt, header.sends, why, delay))
-        return report
-
     def report(self, delivery: Delivery, task: Any, request: dict[str, Any], kind: ReportKind, ending: Ending) -> None:
         if delivery.header or delivery.plain:
             plain = rerunning.plain_run(task, request, delivery) if delivery.plain else None
@@ -121,7 +104,7 @@ class WorkerNode(Node):
 
     def send_again(self, delivery: Delivery, task: Any, request: dict[str, Any]) -> bool:
         """Give the broker a plain run whose process has died. Returns whether it took it."""
-        counted = delivery._replace(recoveries=delivery.recoveries + 1)
+        counted = delivery._replace(recoveries=delivery.recoveries + 1, is_sent_again=True)
 
         def send(_: FiringRow, producer: Any) -> None:
             rerunning.send_same(task, request, counted, producer=producer)

@@ -25,13 +25,18 @@ if "NO_MARKERS" in os.environ:
 from celery_chains.worker.attempt import Attempt
 
 def claim(attempt, usual=Attempt.claim):
-    kind, _, act = str(attempt.request["kwargs"].get("extra")).partition(":")
-    if kind == "claim" and len(Journal(os.environ[JOURNAL_VARIABLE]).entries(event="claim", id=attempt.id)) < 2:
-        note(event="claim", id=attempt.id)
+    when, _, act = str(attempt.request["kwargs"].get("extra")).partition(":")
+    claimed = when == "claimed" and usual(attempt)
+    if when in ("claim", "claimed") and len(Journal(os.environ[JOURNAL_VARIABLE]).entries(at_claim=attempt.id)) < 2:
+        note(at_claim=attempt.id)
         ACTS[act](attempt.task)
-    return usual(attempt)
+    return claimed or usual(attempt)
 
-Attempt.claim = claim
+def until_told_to_stop(task):
+    with contextlib.suppress(SystemExit):
+        hold(task)
+
+Attempt.claim, ACTS["until_told_to_stop"] = claim, until_told_to_stop
 
 if "CANNOT_SEND" in os.environ:
     app.send_task = lambda *args, **kwargs: throw(ConnectionError())
@@ -144,14 +149,14 @@ def test_a_death_is_noticed_without_celerys_own_looks_at_its_pool_and_after_a_re
         worker.kill()
 
 
-def test_a_firing_whose_process_is_lost_before_the_claim_is_put_back_and_has_not_failed(shop):
+def test_a_firing_whose_process_is_lost_before_it_begins_is_put_back_and_has_not_failed(shop):
     queue = shop.broker.queue("unclaimed")
-    worker = shop.worker(concurrency=3, queues=queue)
+    worker = shop.worker(concurrency=6, queues=queue)
     options = {"queue": queue, "time_limit": 2, "link_error": shop.module.errback.s()}
-    calls = (shop.module.act.s("return", extra=f"claim:{act}").set(**options) for act in ("die", "exit", "hold"))
-    jobs = [shop.chains.enqueue(call) for call in calls]
+    faults = [f"{when}:{act}" for when in ("claim", "claimed") for act in ("die", "exit", "hold")]
+    jobs = [shop.chains.enqueue(shop.module.act.s("return", extra=fault).set(**options)) for fault in faults]
     for job in jobs:
-        shop.journal.wait_for(2, event="claim", id=job.id)
+        shop.journal.wait_for(2, at_claim=job.id)
         assert shop.stored_state(job) != "FAILURE"
     for job in jobs:
         assert (job.wait(TIMEOUT).attempts, ending(shop, job), shop.errbacks(job)) == (
@@ -160,6 +165,16 @@ def test_a_firing_whose_process_is_lost_before_the_claim_is_put_back_and_has_not
             [],
         )
         assert f"[{job.id}] is not over. Its process was lost before it began" in worker.logs()
+    worker.kill()
+
+
+def test_a_task_that_begins_between_its_time_limit_and_the_end_of_its_process_is_not_put_back(shop):
+    queue = shop.broker.queue("overdue")
+    worker = shop.worker(concurrency=1, queues=queue)
+    call = shop.module.act.s("ignore_signals", "return", extra="claimed:until_told_to_stop")
+    job = shop.chains.enqueue(call.set(queue=queue, time_limit=1))
+    assert job.wait(TIMEOUT).outcome in ("lost", "failed")  # the latter if it was killed too soon to begin
+    assert len(shop.runs(job)) <= 1
     worker.kill()
 
 

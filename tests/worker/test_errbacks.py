@@ -7,7 +7,7 @@ from beatstore.engine import completions
 from beatstore.engine.completions import Report, ReportKind
 from beatstore.engine.history import Ending
 from beatstore.model import Outcome
-from celery_chains.broker.header import RECOVERIES
+from celery_chains.broker.header import RECOVERIES, SENT_AGAIN
 from celery_chains.worker import deaths
 from tests.support.servers import Redis
 from tests.support.waiting import TIMEOUT, wait_until
@@ -48,7 +48,7 @@ def test_only_the_death_that_ends_a_firing_is_a_failure(shop, death):
 def test_the_copy_that_a_worker_sent_in_an_outage_is_dropped_if_the_store_has_recovered_the_run(shop):
     run = start(shop, "linked_late", "die", "return")
     assert ending(shop, run) == ("succeeded", 2)
-    shop.call("return", task="linked_late", task_id=run.id, headers={RECOVERIES: 1}).delay()
+    shop.call("return", task="linked_late", task_id=run.id, headers={RECOVERIES: 1, SENT_AGAIN: True}).delay()
     shop.first_worker.wait_for_log(f"Dropped a redelivery of shop.linked_late[{run.id}]")
     assert len(shop.runs(run)) == 2
 
@@ -82,14 +82,25 @@ def test_a_run_with_too_many_arguments_for_the_store_is_recovered_as_any_other(s
     assert (record.attempts, "recovered 3 times" in record.reason) == (runs, runs > 1)
 
 
-def test_the_stores_count_of_deaths_holds_if_it_is_higher_than_the_messages(shop):
-    run = start(shop, "linked_acked", "hold_and_die", extra="x" * 2**20)
-    shop.journal.wait_for(event="ran", id=run.id)
-    change = "UPDATE {firings} SET recoveries = 3 WHERE id = :id"  # as after the deaths of whole workers
-    shop.chains._runtime.database.run(lambda tx: tx.execute(change, id=run.id))
+def test_a_retry_gives_a_run_that_is_too_large_for_the_store_no_more_recoveries(shop):
+    run = start(shop, "linked_acked", "die", "die", "retry", "die", extra="x" * 2**20)
+    assert (ending(shop, run), shop.runs(run)[-1]["attempt"]) == (("lost", 5), 5)
+
+
+@pytest.mark.parametrize("acts", [["hold_and_die"], ["hold_and_die", "retry"]], ids=["recovery", "retry after it"])
+def test_a_run_that_is_too_large_for_the_store_is_not_taken_for_a_copy_of_a_lost_one_with_its_id(shop, acts):
+    queue, id = shop.broker.queue(f"reused{len(acts)}"), f"order-{celery.uuid()}"
+    worker = shop.worker(concurrency=1, queues=queue)
+    run = shop.call("die", task="linked", task_id=id, queue=queue).delay()
+    assert ending(shop, run) == ("lost", 1)
+    shop.module.linked_acked.apply_async(["-", *acts, "return"], {"extra": "x" * 2**20}, task_id=id, queue=queue)
+    shop.journal.wait_for(2, event="ran", id=id)
+    blocker = shop.call("hold", queue=queue).delay()
     shop.release(run)
-    shop.first_worker.wait_for_log(f"Dropped a redelivery of shop.linked_acked[{run.id}]")
-    assert (ending(shop, run), shop.errback_jobs(run)) == (("lost", 1), ["succeeded"])
+    wait_until(lambda: shop.firing(run).state == "delegated")
+    shop.release(blocker)
+    shop.journal.wait_for(2 + len(acts), event="ran", id=id)
+    worker.stop()
 
 
 @pytest.mark.parametrize("task", ["act", "linked"])

@@ -81,14 +81,16 @@ def test_jobs_go_on_and_the_backend_gets_what_it_missed(frozen, server, pool):
     jobs += [enqueue(chain(call("return"), shop.module.add.si(1, 2)))]
     assert [job.wait(TIMEOUT).outcome for job in jobs] == ["succeeded", "failed"] + ["succeeded"] * 3
     wait_until(lambda: len(shop.journal.entries(event="ran")) >= 11 and worker.logs().count("succeeded in") >= 10)
-    if pool != "threads" or VERSION >= (5, 7):  # an older one drops what a thread adds while its events are sent
+    has_events = pool != "threads" or VERSION >= (5, 7)  # an older one drops what a thread adds while they are sent
+    if has_events:
         wait_until(lambda: [shop.flower.state_of(job) for job in jobs[:3]] == ["SUCCESS", "FAILURE", "SUCCESS"])
     assert worker.logs().count(SILENT) == 1
     server.process.thaw()
     assert results(shop, *jobs) == ["'done'", "ValueError('out of stock')", "'done'", "'done'", "3"]
     worker.wait_for_log("The result backend answers again.")
     wait_until(lambda: notices(shop) == 0)
-    shop.ended(shop.enqueue("return"), "succeeded", "SUCCESS")
+    shop.ended(last := shop.enqueue("return"), "succeeded", "SUCCESS" if has_events else None)
+    assert shop.stored_state(last) == "SUCCESS"
 
 
 @pytest.mark.parametrize("ending", ["time limit", "death", "termination"])

@@ -76,12 +76,12 @@ def test_a_task_runs_although_its_connection_broke_after_its_claim_was_committed
 
 SLOW_TO_CLAIM = """
 from celery_chains.worker.attempt import Attempt
+from celery_chains.worker.markers import Marker
 
-def claim(self, usual=Attempt.claim):
-    wait_until(lambda: any(firing.id == self.id for firing in chains.running()))
-    return usual(self)
+def once_claimed(usual):
+    return lambda *args: wait_until(lambda: list(chains.running())) and usual(*args)
 
-Attempt.claim = claim
+Attempt.claim, Marker.hold = once_claimed(Attempt.claim), once_claimed(Marker.hold)
 """
 
 
@@ -190,17 +190,19 @@ def test_a_plain_run_that_dies_while_the_store_is_down_is_recovered_as_usual(ser
     with new_shop(server, broker, settings=QUICK | {"worker_lost_wait": 0.5, "chains_lost_after": 6}) as shop:
         worker, callback = shop.open(concurrency=3), shop.call("return", immutable=True, task_id=uuid())
         adopted = shop.call("hold", "return", task="linked_late").delay()
-        [first] = shop.journal.wait_for(event="ran", id=adopted.id)
+        large = shop.module.linked_acked.s("hold_and_die", extra="x" * 2**20).on_error(shop.module.errback.s()).delay()
+        [first], _ = (shop.journal.wait_for(event="ran", id=run.id) for run in (adopted, large))
         shop.outlast(worker, 3)
         server.stop()
         try:
             worker.wait_for_log("Waiting for it.")
             psutil.Process(first["pid"]).kill()
+            shop.release(large)
             mended = shop.call("die", "return", task="linked_acked", link=callback, headers={"tenant": "eu"}).delay()
             doomed = shop.call("die", task="linked_late", link_error=shop.module.errback.s()).delay()
             unrecovered = shop.call("die", task="linked", link_error=shop.module.errback.s()).delay()
             shop.journal.wait_for(event="ran", id=callback.id)
-            wait_until(lambda: worker.logs().count(f"[{doomed.id}] died") == 4)
+            wait_until(lambda: all(worker.logs().count(f"[{run.id}] died") == 4 for run in (doomed, large)))
             worker.wait_for_log(f"[{adopted.id}] died")
             assert len(shop.runs(adopted)) == 1  # the store has it, and may have recovered it before it went down
         finally:
@@ -209,9 +211,10 @@ def test_a_plain_run_that_dies_while_the_store_is_down_is_recovered_as_usual(ser
             shop.journal.wait_for(event="on_success", parent=run.id)
             assert [each["attempt"] for each in shop.runs(run)] == [1, 2]
         assert [each["headers"] for each in shop.runs(mended)] == [{"tenant": "eu"}] * 2
-        for run, runs in ((doomed, 4), (unrecovered, 1)):
+        for run, runs in ((doomed, 4), (large, 4), (unrecovered, 1)):
             shop.journal.wait_for(event="on_trouble", parent=run.id, outcome="lost")
             assert (shop.errback_jobs(run), len(shop.errbacks(run)), len(shop.runs(run))) == (["succeeded"], 1, runs)
+            assert [each.attempts for each in shop.chains.history() if each.id == run.id] == [runs]
 
 
 def test_a_run_that_reuses_an_id_and_dies_while_the_store_is_down_has_its_errback_called(server):
