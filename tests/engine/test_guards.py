@@ -97,8 +97,8 @@ def test_a_plain_run_is_adopted_again_only_by_the_process_that_has_tried_before(
 def deliver(office):
     """Has a worker adopt a plain run with `acks_late`."""
 
-    def deliver(retries=0, redelivered=True, id="id"):
-        run = adoption.PlainRun("task", None, "{}", retries, redelivered, None, None)
+    def deliver(retries=0, redelivered=True, id="id", **more):
+        run = adoption.PlainRun("task", None, "{}", retries, redelivered, None, None, **more)
         return office.run(lambda tx: adoption.adopt(tx, id, run, claims.Claimant(new_id(), "worker", True)))
 
     return deliver
@@ -108,7 +108,7 @@ def test_a_plain_run_that_both_the_store_and_the_broker_bring_back_runs_again_on
     first = deliver(redelivered=False)
     office.end(Report(ReportKind.DIED, "id", first.token, 1, Ending(Outcome.LOST, "It died.")), "lost")
     assert office.run(lambda tx: claims.claim(tx, "id", 2, claims.Claimant(new_id(), "worker", True)))
-    assert deliver() is False
+    assert deliver() is deliver(recoveries=1, is_sent_again=True) is False
     token = office.run(lambda tx: tx.value("SELECT token FROM {firings}"))
     office.end(Report(ReportKind.ENDED, "id", token, 2, Ending(Outcome.SUCCEEDED)))
     assert deliver() is False
