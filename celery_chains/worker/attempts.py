@@ -26,6 +26,7 @@ from celery_chains.node.dispatcher import Dispatcher
 from celery_chains.node.locks import Blocked
 from celery_chains.worker import deaths, rerunning
 from celery_chains.worker.deliveries import expiry
+from celery_chains.worker.markers import LATE_CLAIMS
 from celery_chains.worker.spool import MainSpool
 
 #: Seconds that a terminated task has to end by itself, before its process is killed.
@@ -43,6 +44,16 @@ def _exists(pid: int) -> bool:
     return True
 
 
+def _putting_back(request: Any, cause: str) -> Report | None:
+    """The report on a request whose process was lost before its task began, if the store can send it again."""
+    if not (header := request.delivery.header) or header.follows:
+        return None
+    why = f"Its process was lost before it began, so its worker put it back. {cause}".strip()
+    report: Report = request.delivery.put_back(request.id, why, expiry(request.request_dict))
+    report.delay = SECOND * min(2 ** max(header.sends - header.attempt, 0), _LONGEST_WAIT)  # it may be what kills it
+    return report
+
+
 class Attempts:
     """In the main process. Celery's loop calls `add`, and the node's threads the rest."""
 
@@ -55,7 +66,8 @@ class Attempts:
         self._busy = False
         self._unsure_since = math.inf
         self._blocked = Blocked()
-        self._unbegun: deque[Report] = deque(maxlen=1000)
+        #: Kept since a dead process's claim may reach the store long after Celery has let go of its request.
+        self._put_back: deque[Report] = deque(maxlen=LATE_CLAIMS)
         self._unrecordable: set[str] = set()
         # The tokens that were claimed, missing, running and asked to be terminated at the last look.
         self._claimed: set[str] = set()
@@ -77,19 +89,20 @@ class Attempts:
 
     def put_back_unbegun(self, request: Any, error: BaseException) -> Report | None:
         """Have a firing sent again if the pool has failed it before its task began. Returns the report that says so."""
-        header, token = request.delivery.header, request.delivery.token
-        if not header or header.follows or not workers.has_processes(self.worker.pool):
+        if not workers.has_processes(self.worker.pool) or self.markers.may_have_begun(request.delivery.token):
             return None
-        if self.markers.may_have_begun(token):
-            return None
-        why = f"Its process was lost before it began, so its worker put it back: {error_text(error)}"
-        report: Report = request.delivery.put_back(request.id, why, expiry(request.request_dict))
-        # The message itself may be what kills the process.
-        report.delay = SECOND * min(2 ** max(header.sends - header.attempt, 0), _LONGEST_WAIT)
-        self._unbegun.append(report)
-        # Another token can undo no claim. Until the process has gone, the task may begin after all.
-        self.spool.put(replace(report, token=new_id()))
+        if report := _putting_back(request, error_text(error)):
+            self._put_back.append(report)
+            # Another token can undo no claim. Until the process has gone, the task may begin after all.
+            self.spool.put(replace(report, token=new_id()))
         return report
+
+    def _undoing_claim(self, token: str) -> Report | None:
+        """The report for a claim whose task is sure never to begin. Celery may or may not have failed it yet."""
+        if token not in self.markers.never_begun():
+            return None
+        held = [_putting_back(each, "") for each in self.requests() if each.delivery and each.delivery.token == token]
+        return next((report for report in (*self._put_back, *held) if report and report.token == token), None)
 
     def requests(self) -> list[Any]:
         return workers.members(self._requests)
@@ -176,12 +189,7 @@ class Attempts:
         with contextlib.suppress(StoreUnavailable):
             claimed = self.dispatcher.read(lambda tx: recovery.running_on(tx, self.node.id, ""))
             self._claimed = {death.token for death, _ in claimed}
-        tokens = self._claimed | {request.delivery.token for request in self.requests() if request.delivery}
-        never_begun = self.markers.never_begun()
-        for report in list(self._unbegun):
-            if report.token in never_begun:  # its claim may yet reach the store, when its marker has been freed
-                self.spool.keep(report, recorded=True)
-        return tokens
+        return self._claimed | {request.delivery.token for request in self.requests() if request.delivery}
 
     def _restore(self, since: float) -> None:
         """Tell the store again of the claims and the outcomes that it has lost."""
@@ -215,7 +223,8 @@ class Attempts:
         missing = self._claimed - alive - {report.token for report in self.spool.waiting()}
         for death, asked in claimed:
             if death.token in missing and (last_time or death.token in self._missing):
-                self._record(self.spool.recorded(death.token) or self.spool.last_report(death.token) or death)
+                known = self.spool.recorded(death.token) or self.spool.last_report(death.token)
+                self._record(known or self._undoing_claim(death.token) or death)
             elif asked == Cancel.TERMINATE and death.token not in self._terminated and not last_time:
                 self._terminate(death.id)
         self._missing = missing

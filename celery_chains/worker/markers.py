@@ -13,6 +13,7 @@ import contextlib
 import errno
 import os
 import tempfile
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
@@ -30,6 +31,8 @@ _CLAIMING, _NOT_BEGUN, _RUNNING, _DONE = b"?", b"!", b"+", b"-"
 ROOM = 32 * 1024 * 1024
 _HEAD = _TOKEN + 10  # of a fallback: its token and its length
 _NAME = "markers"
+#: How many attempts that never began are remembered, in case their claims have yet to reach the store.
+LATE_CLAIMS = 1000
 
 
 def _padded(token: str) -> bytes:
@@ -134,6 +137,7 @@ class Markers:
     def __init__(self, folder: Path) -> None:
         self._path = folder / _NAME
         self._held_here: set[str] = set()
+        self._freed_unbegun: deque[str] = deque(maxlen=LATE_CLAIMS)
         self.nameless: int | None = None
         #: Oldest first. All but the last have been deleted, and are kept while they have a marker in use.
         self._named: list[int] = []
@@ -174,9 +178,12 @@ class Markers:
         return True
 
     def never_begun(self) -> set[str]:
-        """The tokens whose processes have gone, and are sure not to have begun their tasks."""
-        left = (_left_behind(file, number) for file, number, _ in self._in_use())
-        return {_token_in(marker) for marker in left if marker and marker.endswith((_CLAIMING, _NOT_BEGUN))}
+        """The tokens whose tasks have not begun and now never will, since their processes gave up or have gone."""
+        found = set(self._freed_unbegun)
+        for file, number, marker in self._in_use():
+            if marker.endswith(_NOT_BEGUN) or (marker.endswith(_CLAIMING) and _left_behind(file, number) == marker):
+                found.add(_token_in(marker))
+        return found
 
     def last_fallback(self, token: str) -> Report | None:
         text = None
@@ -197,6 +204,8 @@ class Markers:
             tokens = wanted() if left else ()
             for file, number, marker in left:
                 if _token_in(marker) not in tokens:
+                    if marker.endswith((_CLAIMING, _NOT_BEGUN)):
+                        self._freed_unbegun.append(_token_in(marker))
                     os.pwrite(file, bytes(_MARKER), number * _MARKER)
             for file in set(self._named[:-1]) - {file for file, _, _ in in_use}:
                 self._named.remove(file)

@@ -64,8 +64,8 @@ def test_a_firing_that_was_published_and_not_marked_is_sent_twice_and_runs_once(
     assert len(cluster.journal.entries(event="start", id=id)) == 1
 
 
-def test_an_attempt_that_was_claimed_and_never_began_is_recovered(cluster):
-    assert crash(cluster, "after_claim") == [[2], [1], []]
+def test_an_attempt_that_was_claimed_and_never_began_is_put_back_even_without_recover(cluster):
+    assert crash(cluster, "after_claim", recover=False) == [[1], [1], []]
 
 
 def test_a_success_that_its_process_did_not_live_to_settle_is_settled_by_its_worker(cluster):

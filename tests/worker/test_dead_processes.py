@@ -159,12 +159,18 @@ def test_a_firing_whose_process_is_lost_before_it_begins_is_put_back_and_has_not
         shop.journal.wait_for(2, at_claim=job.id)
         assert shop.stored_state(job) != "FAILURE"
     for job in jobs:
-        assert (job.wait(TIMEOUT).attempts, ending(shop, job), shop.errbacks(job)) == (
-            1,
-            ("succeeded", 1, "SUCCESS"),
-            [],
-        )
+        assert job.wait(TIMEOUT).attempts == 1
+        assert (ending(shop, job), shop.errbacks(job)) == (("succeeded", 1, "SUCCESS"), [])
         assert f"[{job.id}] is not over. Its process was lost before it began" in worker.logs()
+    worker.kill()
+
+
+def test_it_is_put_back_although_its_worker_notices_before_celery(shop):
+    with dying_unnoticed(shop, shop.module.act.s("return", extra="claimed:die")) as job:
+        shop.processes[-1].wait_for_log(f"[{job.id}] is not over. Its process was lost before it began")
+        shop.journal.note(at_claim=job.id)  # so that it does not die again
+    worker = shop.worker(queues=shop.broker.queue(f"own{len(shop.processes) - 1}"))
+    assert (job.wait(TIMEOUT).outcome, len(shop.runs(job))) == ("succeeded", 1)
     worker.kill()
 
 

@@ -60,14 +60,16 @@ def test_a_token_is_held_while_its_process_runs_it_and_is_never_held_again(main,
     assert [in_process(lambda token=token: pool.hold(token))[1] for token in ("new", "dead", "done")] == [1, 0, 0]
 
 
-def test_a_task_is_sure_not_to_have_begun_only_once_its_process_has_gone(main, pool, in_process):
+def test_a_task_is_sure_never_to_begin_only_once_its_process_has_given_up_or_gone(main, pool, in_process):
     in_process(lambda: pool.hold("alive"))
     kill(in_process(lambda: pool.hold("claiming"))[0])
-    kill(in_process(lambda: (pool.hold("earlier"), pool.begin(), pool.hold("left"), pool.let_go("left")))[0])
+    in_process(lambda: (pool.hold("earlier"), pool.begin(), pool.hold("left"), pool.let_go("left")))
     kill(in_process(lambda: (pool.hold("running"), pool.begin()))[0])
     kill(in_process(lambda: (pool.hold("done"), pool.begin(), pool.let_go("done")))[0])
     assert main.never_begun() == {"claiming", "left"}
     assert list(filter(main.may_have_begun, ["alive", "claiming", "left", "running", "done"])) == ["running", "done"]
+    main.tidy(set)
+    assert main.never_begun() == {"claiming", "left"}
 
 
 def test_the_marker_of_a_dead_process_is_used_again_once_its_token_is_not_wanted(main, pool, in_process, monkeypatch):
