@@ -289,7 +289,7 @@ class _Examination:
         if ids := stats.silent_delegations(self.tx, micros(self.operator.runtime.settings.resend_after), _SAMPLE):
             return (
                 PROBLEM,
-                f"No worker has had the tasks that replaced the firing {words.some(ids)} for a while.",
+                f"No worker has had the tasks that carry on the firing {words.some(ids)} for a while.",
                 UNHEARD_OF,
             )
         return OK, "No trigger has paused itself, and no replacement has gone missing."

@@ -225,7 +225,9 @@ class _Explainer:
         elif row.state == FiringState.WAITING:
             self.canvas(row, subject)
         elif row.state == FiringState.DELEGATED:
-            self.say(f"{subject} was replaced by other Celery tasks, and ends when they do.")
+            self.say(
+                f"{subject} is carried on by Celery tasks, its replacement or next attempt, and ends when they do."
+            )
             if row.id in stats.silent_delegations(self.tx, micros(self.operator.runtime.settings.resend_after), 100):
                 self.say(f"No worker has had one of them since {self.at(row.claimed_at or 0)}.", UNHEARD_OF)
         elif row.refusals and (row.send_at or 0) > self.tx.now:

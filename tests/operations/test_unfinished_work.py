@@ -15,7 +15,9 @@ def test_a_replacement_that_celery_carries_is_named_once_it_has_gone_missing(sho
 
     patience = Settings.of(shop.app).resend_after
     sim.advance(patience)
-    assert why(cli, job.id) == "It was replaced by other Celery tasks, and ends when they do."
+    assert (
+        why(cli, job.id) == "It is carried on by Celery tasks, its replacement or next attempt, and ends when they do."
+    )
     assert problems(cli, "--only", "runs") == {}
     sim.advance(2 * patience)
     said = why(cli, job.id)
