@@ -35,7 +35,7 @@ class ReportKind(enum.StrEnum):
     HANDED_ON = "handed_on"  # Celery carries the next attempt
     DIED = "died"
     NOT_STARTED = "not_started"  # as when the gate could not reach the store, or could not tell whether it had
-    REFUSED = "refused"  # the worker does not know the task, or cannot read the message
+    REFUSED = "refused"  # the worker does not know the task, cannot read the message, or lost its process over it
 
 
 #: The kinds of report that say what came of running the task.
@@ -61,6 +61,7 @@ class Report:
     needs_requeue: bool = False  # it is let go, and its worker has yet to give its message back
     needs_errbacks: bool = False  # it failed, and its errbacks may not all have been called
     on_death: str | None = None  # of a death, in case the store does not have its claim
+    most_refusals: int = MAX_REFUSALS  # after which a refusal ends the firing
     untracked: bool = False  # it is no ending, but says that the store takes no note of this run
 
     @classmethod
@@ -162,14 +163,14 @@ def _apply(work: Settlement, firing: FiringRow, report: Report) -> Ending | None
         return replace(ending, outcome=Outcome.CANCELLED, reason=firing.reason)
     if report.kind == ReportKind.DIED:
         return _after_death(work, firing, str(ending.reason), is_acknowledged=report.plain is not None)
+    if report.kind in (ReportKind.REFUSED, ReportKind.NOT_STARTED) and not firing.queued:
+        claims.undo(firing, report.expires_at)
     if report.kind == ReportKind.REFUSED:
         firing.refusals += 1
-        if firing.refusals > MAX_REFUSALS:
+        if firing.refusals > report.most_refusals:
             return ending
         outbox.queue(work, firing, tx.now + report.delay * 2 ** (firing.refusals - 1))
     elif report.kind == ReportKind.NOT_STARTED:
-        if not firing.queued:
-            claims.undo(firing, report.expires_at)
         outbox.queue(work, firing, tx.now + (report.delay or SECOND))
     elif report.kind == ReportKind.LET_GO:
         outbox.remove(work, firing)

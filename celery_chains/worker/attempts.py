@@ -31,7 +31,8 @@ from celery_chains.worker.spool import MainSpool
 
 #: Seconds that a terminated task has to end by itself, before its process is killed.
 KILL_AFTER = 10.0
-_LONGEST_WAIT = 60  # seconds, of a firing that is put back
+#: A message may be what kills its process. But so may a time limit while the store is slow, so this takes 17 minutes.
+MOST_PUT_BACK = 10
 _SLACK = 1.0  # seconds by which the clocks of a primary and its standby may differ
 
 
@@ -48,10 +49,9 @@ def _putting_back(request: Any, cause: str) -> Report | None:
     """The report on a request whose process was lost before its task began, if the store can send it again."""
     if not (header := request.delivery.header) or header.follows:
         return None
-    why = f"Its process was lost before it began, so its worker put it back. {cause}".strip()
+    why = f"Its process was lost before it began. {cause}".strip()
     report: Report = request.delivery.put_back(request.id, why, expiry(request.request_dict))
-    report.delay = SECOND * min(2 ** max(header.sends - header.attempt, 0), _LONGEST_WAIT)  # it may be what kills it
-    return report
+    return replace(report, kind=ReportKind.REFUSED, delay=SECOND, most_refusals=MOST_PUT_BACK)
 
 
 class Attempts:

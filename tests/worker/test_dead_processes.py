@@ -38,6 +38,10 @@ def until_told_to_stop(task):
 
 Attempt.claim, ACTS["until_told_to_stop"] = claim, until_told_to_stop
 
+if "PUT_BACK_ONCE" in os.environ:
+    from celery_chains.worker import attempts
+    attempts.MOST_PUT_BACK = 1
+
 if "CANNOT_SEND" in os.environ:
     app.send_task = lambda *args, **kwargs: throw(ConnectionError())
 
@@ -162,6 +166,17 @@ def test_a_firing_whose_process_is_lost_before_it_begins_is_put_back_and_has_not
         assert job.wait(TIMEOUT).attempts == 1
         assert (ending(shop, job), shop.errbacks(job)) == (("succeeded", 1, "SUCCESS"), [])
         assert f"[{job.id}] is not over. Its process was lost before it began" in worker.logs()
+    worker.kill()
+
+
+def test_a_firing_that_keeps_losing_its_process_before_it_begins_ends_with_that_reason(shop):
+    queue = shop.broker.queue("deadly")
+    worker = shop.worker(concurrency=2, queues=queue, env={"PUT_BACK_ONCE": "1"})
+    calls = (shop.module.act.s("return", extra=f"{when}:die").set(queue=queue) for when in ("claim", "claimed"))
+    for job in [shop.chains.enqueue(call) for call in calls]:
+        record = job.wait(TIMEOUT)
+        assert (record.outcome, record.started_at, shop.runs(job)) == ("not_executed", None, [])
+        assert "Its process was lost before it began" in record.reason
     worker.kill()
 
 
